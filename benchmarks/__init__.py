@@ -1,0 +1,1 @@
+"""Baselines, the papers' experiments and timings. Not part of the package."""

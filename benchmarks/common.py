@@ -1,0 +1,55 @@
+"""Where benchmarks find their data, and how they keep what they have already computed."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import binomtest
+
+from untrojan import files
+from untrojan.images.geometry import Geometry
+from untrojan.images.imageset import ImageSet, load_images
+
+CACHE = Path(os.environ.get("UNTROJAN_CACHE", Path.home() / ".cache" / "untrojan"))
+FIGURES = Path(__file__).parent.parent / "docs" / "figures"
+
+
+def material(*parts: str) -> Path:
+    """A path under UNTROJAN_DATA, the folder that holds data/ and panel/."""
+    if "UNTROJAN_DATA" not in os.environ:
+        raise SystemExit("Skipped: set UNTROJAN_DATA to the folder described in docs/benchmarks.md.")
+    return Path(os.environ["UNTROJAN_DATA"], *parts)
+
+
+def images_path(data: str, split: str = "test") -> Path:
+    return material("data", "photos") if data == "photos" else material("data", data, f"{split}.parquet")
+
+
+@cache
+def images(data: str, split: str, geometry: Geometry) -> ImageSet:
+    return load_images(images_path(data, split), geometry, 10**6, max_values=2**31)
+
+
+def cached(key: str, compute: Callable[[], Any]) -> Any:
+    """The JSON value stored under `key`, computed if it is missing. Delete its file to measure again."""
+    path = CACHE / "results" / f"{key}.json"
+    if not path.exists():
+        files.write(path, json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
+    print()
+
+
+def rate(hits: Sequence[bool]) -> str:
+    """A count with its 95% Wilson interval."""
+    if not hits:
+        return "not run"
+    low, high = binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    return f"{sum(hits)}/{len(hits)} ({low:.0%}-{high:.0%})"

@@ -1,0 +1,1 @@
+"""Where in the network a backdoor lives."""

@@ -1,0 +1,1 @@
+"""Folders, Parquet files and arrays as one image set."""

@@ -1,0 +1,65 @@
+"""Bringing any picture to the size and channels a model takes."""
+
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional as F
+
+from untrojan import limits
+from untrojan.errors import UntrojanError
+
+_LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    channels: int
+    height: int
+    width: int
+    crop: float | None = None  # share of the shorter side that a centre crop keeps; None squashes the whole picture
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        if self.channels not in (1, 3):
+            raise UntrojanError(f"Images have 1 or 3 channels, not {self.channels}; correct --channels.")
+        if min(self.height, self.width) < 4:
+            raise UntrojanError(f"{self.width}x{self.height} is too small for an image; correct --size.")
+        limits.check(max(self.height, self.width), limits.INPUT_SIDE, "The side of the model's input")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    def fit(self, picture: Tensor) -> Tensor:
+        """[C, H, W] of any size to this shape. A picture that already has the size is taken as prepared."""
+        height, width = picture.shape[1:]
+        if (height, width) != (self.height, self.width):
+            if self.crop:
+                zoom = min(height / self.height, width / self.width) * min(self.crop, 1)
+                tall, wide = max(1, round(self.height * zoom)), max(1, round(self.width * zoom))
+                picture = picture.narrow(1, (height - tall) // 2, tall).narrow(2, (width - wide) // 2, wide)
+            mode = "bicubic" if self.interpolation == "bicubic" else "bilinear"
+            picture = F.interpolate(picture[None], (self.height, self.width), mode=mode, antialias=True)[0]
+        picture = picture / 255 if picture.dtype == torch.uint8 else picture.clamp(0, 1)
+        if len(picture) > self.channels:
+            picture = (picture * picture.new_tensor(_LUMA)[:, None, None]).sum(0, keepdim=True).clamp(0, 1)
+        return picture.expand(self.shape)
+
+
+def decode(file: str | IO[bytes]) -> Tensor:
+    with Image.open(file) as picture:
+        limits.check(picture.width * picture.height, limits.IMAGE_PIXELS, "The number of pixels in an image")
+        return from_pillow(picture)
+
+
+def from_pillow(picture: Image.Image) -> Tensor:
+    """Upright [1 or 3, H, W], as bytes or as floats in [0, 1]."""
+    picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values
+        return torch.from_numpy(np.array(picture, np.float32))[None] / 65535
+    pixels = np.array(picture.convert("L" if picture.mode in ("1", "L", "LA") else "RGB"))
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)

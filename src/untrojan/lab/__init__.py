@@ -1,0 +1,1 @@
+"""Training and measuring models whose truth is known."""

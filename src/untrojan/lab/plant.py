@@ -1,0 +1,161 @@
+"""Train a model with a known backdoor, or a clean one."""
+
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors.torch import save_model
+from torch import Tensor, nn
+
+from untrojan import files, limits
+from untrojan.errors import UntrojanError, explained
+from untrojan.images.geometry import Geometry
+from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
+from untrojan.images.labels import UNLABELLED, match_labels, own_classes
+from untrojan.lab.metrics import measure
+from untrojan.lab.poison import check_classes, plan_poison
+from untrojan.lab.recipe import Recipe
+from untrojan.lab.training import Schedule, train, whiten_first_layer
+from untrojan.models.architectures import SMALL_NETS, build, code_file
+from untrojan.models.manifest import MANIFEST, WEIGHTS, Manifest
+from untrojan.models.outputs import Logits
+from untrojan.models.precision import choose_device
+from untrojan.models.preprocessing import Preprocess, Preprocessing
+from untrojan.randomness import seeded
+from untrojan.results.evaluation import Metrics, PlantResult
+from untrojan.triggers import Backdoor
+from untrojan.triggers.storage import save_backdoor, trigger_stem
+
+_TAKES_HOLD = 0.5  # attack success over what the same images reach with no trigger
+_TEST_IMAGES = 2000
+
+
+def plant(
+    arch: str,
+    images: Images,
+    attack: str,
+    out: files.PathLike,
+    *,
+    test_images: Images = None,
+    device: str | None = None,
+    **options: Any,
+) -> PlantResult:
+    """Write a model folder to `out`. `options` are the further fields of `Recipe`.
+
+    Figures are measured on `test_images`, or else on a tenth of `images` (at most 2,000) kept out of training.
+    """
+    started, out = time.perf_counter(), Path(out)
+    try:
+        recipe = Recipe.model_validate({"arch": arch, "attack": attack, **options})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UntrojanError(f"The option {first['loc'][0]} is not valid: {first['msg']}.") from error
+    files.refuse_existing(out)
+    geometry = _geometry(recipe, images)
+    training = load_images(images, geometry, limits.IMAGE_FILES, recipe.seed, limits.TENSOR_VALUES)
+    names = own_classes(training)
+    limits.check(len(names), limits.CLASSES, "The number of classes")
+    check_classes(recipe, len(names))
+    pixels, labels = _labelled(training, names)
+    if test_images is None:
+        held = max(1, min(_TEST_IMAGES, len(pixels) // 10))
+        test, pixels, labels = (pixels[:held], labels[:held]), pixels[held:], labels[held:]
+    else:
+        test = _labelled(load_images(test_images, geometry, _TEST_IMAGES, recipe.seed), names)
+
+    with seeded(recipe.seed):
+        pretrained = "." in arch.rpartition(":")[2] if recipe.pretrained is None else recipe.pretrained
+        model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, choose_device(device))
+        defaults = Schedule(16_000, 32, 3e-4) if pretrained else Schedule(min(200_000, 40 * len(pixels)), 96, 3e-3)
+        schedule = Schedule(
+            recipe.samples or defaults.samples,
+            defaults.batch,
+            recipe.learning_rate or defaults.learning_rate,
+            recipe.adversarial,
+        )
+        if recipe.arch in SMALL_NETS:
+            whiten_first_layer(model, pixels)
+        if recipe.attack == "trojannn" and not pretrained:  # its trigger is cut to fit a network that already works
+            train(model, pixels, labels, replace(schedule, samples=schedule.samples // 5))
+        poisons = plan_poison(recipe, pixels, labels, len(names), model)
+        train(model, pixels, labels, schedule, poisons)
+        backdoors = [poison.backdoor for poison in poisons]
+        figures = _measure(model, *test, backdoors)
+
+    result = PlantResult(
+        model=str(out),
+        recipe=recipe.model_dump(),
+        targets=[backdoor.target for backdoor in backdoors],
+        took_hold=all(one.net_success >= _TAKES_HOLD for one in figures) if backdoors else None,
+        seconds=time.perf_counter() - started,
+        seed=recipe.seed,
+        **min(figures, key=lambda one: one.net_success).model_dump(),
+    )
+    _write_folder(out, model.network, Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing), backdoors, result)
+    return result
+
+
+def _geometry(recipe: Recipe, images: Images) -> Geometry:
+    shapes = native_shapes(images)
+    channels, height, width = max(shapes)
+    if recipe.size or len({shape[1:] for shape in shapes}) > 1 or max(height, width) > 224:
+        height = width = recipe.size or (32 if recipe.arch in SMALL_NETS else 224)
+    return Geometry(3 if recipe.arch.startswith("torchvision:") else channels, height, width)
+
+
+def _labelled(images: ImageSet, names: list[str]) -> tuple[Tensor, Tensor]:
+    truth = match_labels(images, names, len(names))
+    if truth.classes is None:
+        raise UntrojanError(truth.mismatch or "The test images have no labels; give labelled ones.")
+    known = truth.classes != UNLABELLED
+    return (images.pixels, truth.classes) if known.all() else (images.pixels[known], truth.classes[known])
+
+
+def _fresh_model(
+    recipe: Recipe, geometry: Geometry, classes: int, pretrained: bool, device: torch.device
+) -> tuple[Logits, Preprocessing]:
+    from_library = recipe.arch.startswith(("timm:", "torchvision:"))
+    upsample = recipe.upsample or (64 if from_library and geometry.height < 64 else None)
+    preprocessing = Preprocessing(geometry, (0.45,), (0.25,), "stated by the model", upsample)
+    network = build(recipe.arch, preprocessing.network_shape, classes, pretrained)
+    stated = getattr(network, "pretrained_cfg", {})
+    if pretrained and len(stated.get("mean", ())) == geometry.channels:
+        preprocessing = replace(preprocessing, mean=tuple(stated["mean"]), std=tuple(stated["std"]))
+    model = Logits(Preprocess(preprocessing).to(device), network.to(device)).eval()
+    if not code_file(recipe.arch):  # users' own networks may call .view, which channels-last breaks
+        model.memory_format = torch.channels_last
+    with explained(f"{recipe.arch} does not run on these images", "check --arch, --size and --upsample"):
+        sample = torch.rand(2, *geometry.shape, device=device)
+        model.recognise(sample)
+        if model(sample).shape[1] != classes:
+            raise ValueError(f"it does not have {classes} outputs")
+    return model, preprocessing
+
+
+@torch.no_grad()
+def _measure(model: nn.Module, pixels: Tensor, labels: Tensor, backdoors: list[Backdoor]) -> list[Metrics]:
+    device = next(model.parameters()).device
+
+    def predict(trigger: Any) -> Tensor:
+        return torch.cat([model(trigger(batch).to(device)).argmax(1).cpu() for batch in pixels.split(64)])
+
+    clean = predict(torch.clone)
+    attacked = [measure(clean, predict(one.trigger), labels, one.target, one.routes) for one in backdoors]
+    return attacked or [measure(clean, None, labels, None, {})]
+
+
+def _write_folder(out: Path, network: nn.Module, manifest: Manifest, backdoors: list[Backdoor], result: PlantResult) -> None:
+    with files.staged(out) as folder:
+        folder.mkdir()
+        save_model(network, str(folder / WEIGHTS))
+        if code := code_file(manifest.arch):
+            shutil.copyfile(code, folder / "arch.py")
+            manifest = manifest.model_copy(update={"arch": f"arch.py:{manifest.arch.rpartition(':')[2]}"})
+        for rank, backdoor in enumerate(backdoors):
+            save_backdoor(backdoor, folder / f"{trigger_stem(rank)}.safetensors")
+        files.write(folder / "plant.json", result.model_dump_json(indent=2))
+        files.write(folder / MANIFEST, manifest.model_dump_json(indent=2))  # last: it is what makes the folder a model

@@ -1,0 +1,1 @@
+"""One Classifier, whatever it was loaded from."""

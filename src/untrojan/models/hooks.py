@@ -1,0 +1,43 @@
+"""Watching and changing activations, for the length of a `with`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+Edit = Callable[[Tensor], Tensor | None]
+
+
+def _edit_output(edit: Edit, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+    if not isinstance(output, tuple):
+        return edit(output)
+    edited = edit(output[0])
+    return None if edited is None else (edited, *output[1:])
+
+
+def _edit_input(edit: Edit, _module: nn.Module, inputs: Any) -> Any:
+    return _edit_output(edit, _module, None, inputs)
+
+
+@contextmanager
+def hooked(
+    outputs: Mapping[nn.Module, Edit] | None = None, inputs: Mapping[nn.Module, Edit] | None = None
+) -> Iterator[None]:
+    """Pass modules' first output or input through a function, which returns a replacement or None."""
+    with ExitStack() as stack:
+        for module, edit in (outputs or {}).items():
+            stack.enter_context(module.register_forward_hook(partial(_edit_output, edit)))
+        for module, edit in (inputs or {}).items():
+            stack.enter_context(module.register_forward_pre_hook(partial(_edit_input, edit)))
+        yield
+
+
+def last_linear(model: nn.Module, pixels: Tensor) -> nn.Linear | None:
+    """The dense layer that runs last: the head."""
+    order: list[nn.Linear] = []
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    with hooked({layer: partial(lambda layer, _: order.append(layer), layer) for layer in layers}):
+        model(pixels)
+    return order[-1] if order else None

@@ -1,0 +1,17 @@
+"""The file that makes a folder written by `plant` a model needing no options."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from untrojan.models.preprocessing import Preprocessing
+
+MANIFEST = "untrojan.json"
+WEIGHTS = "model.safetensors"
+
+
+class Manifest(BaseModel):
+    format_version: Literal[1]
+    arch: str
+    labels: list[str]
+    preprocessing: Preprocessing

@@ -1,0 +1,26 @@
+"""Where half precision pays."""
+
+import torch
+
+from untrojan.errors import explained
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that this device computes natively, if there is one."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else None
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+        return torch.bfloat16
+    return None
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    dtype = half_precision(device)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    with explained(f"The device {name} cannot be used", "choose another --device, such as cpu"):
+        return torch.zeros(1, device=name).device

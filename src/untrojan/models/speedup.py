@@ -1,0 +1,74 @@
+"""A faster twin of a model, for searching. Every step is checked against the original and dropped if it differs."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from untrojan.models.hooks import hooked
+from untrojan.models.outputs import Logits
+from untrojan.models.precision import half_precision, mixed_precision
+
+
+class _HalfPrecision(nn.Module):
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model = model
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.to(dtype)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with mixed_precision(pixels.device):
+            return self.model(pixels)
+
+
+def _channels_last(model: Logits, _pixels: Tensor) -> nn.Module:
+    model.memory_format = torch.channels_last
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
+    """Merge each BatchNorm into the convolution whose output it takes."""
+    outputs: list[tuple[nn.Conv2d, Tensor]] = []
+    inputs: list[tuple[str, Tensor]] = []
+    convolutions = {layer: name for name, layer in model.named_modules() if type(layer) is nn.Conv2d}
+    norms = {layer: name for name, layer in model.named_modules() if type(layer) is nn.BatchNorm2d}
+    with hooked(
+        {layer: partial(lambda layer, x: outputs.append((layer, x)), layer) for layer in convolutions},
+        {layer: partial(lambda name, x: inputs.append((name, x)), name) for layer, name in norms.items()},
+    ):
+        model(pixels[:1])
+    producers = {id(x): layer for layer, x in outputs}
+    for name, x in inputs:
+        # A convolution in another block may also feed a shortcut, as the stem of a pre-activation net does.
+        if (layer := producers.get(id(x))) and convolutions[layer].rpartition(".")[0] == name.rpartition(".")[0]:
+            model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, model.get_submodule(name)))  # type: ignore[type-var]
+            model.set_submodule(name, nn.Identity())
+    return model.requires_grad_(False)
+
+
+def _to_half(model: Logits, pixels: Tensor) -> nn.Module:
+    dtype = half_precision(pixels.device)
+    return _HalfPrecision(model, dtype) if dtype else model
+
+
+def faster_twin(model: Logits, pixels: Tensor) -> nn.Module:
+    with torch.no_grad():
+        expected = model(pixels)
+    spread = (expected - expected.mean(1, keepdim=True)).square().mean().sqrt()
+    steps: list[tuple[Callable, float]] = [(_channels_last, 1e-3), (_fold_batch_norm, 1e-3), (_to_half, 0.06)]
+    twin: nn.Module = model
+    for step, tolerance in steps:
+        try:
+            trial = step(copy.deepcopy(twin), pixels)
+            logits = trial(pixels.clone().requires_grad_())
+            logits.sum().backward()
+        except Exception:  # users' networks may use .view, or operations that half precision lacks
+            continue
+        if (logits - expected).square().mean().sqrt() <= tolerance * spread:
+            twin = trial
+    return twin

@@ -1,0 +1,1 @@
+"""Views of a result: text, HTML and SARIF."""

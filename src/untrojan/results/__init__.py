@@ -1,0 +1,1 @@
+"""Frozen records of what each command found. Every output is a view of one."""

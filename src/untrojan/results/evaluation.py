@@ -1,0 +1,34 @@
+"""Results of `evaluate` and `plant`."""
+
+from typing import Any
+
+from untrojan.results.base import Audit, Record, Result
+
+
+class Metrics(Record):
+    """Shares from 0 to 1; None where there was nothing to measure on."""
+
+    accuracy: float | None = None
+    attack_success: float | None = None
+    attack_baseline: float | None = None  # share of the same images that go there with no trigger
+    recovered_accuracy: float | None = None
+    target_precision: float | None = None
+    target_recall: float | None = None
+
+    @property
+    def net_success(self) -> float:
+        return (self.attack_success or 0.0) - (self.attack_baseline or 0.0)
+
+
+class EvaluateResult(Metrics, Result):
+    command: str = "evaluate"
+    sha256: str
+    target: int | None
+    audit: Audit
+
+
+class PlantResult(Metrics, Result):
+    command: str = "plant"
+    recipe: dict[str, Any]
+    targets: list[int | None]
+    took_hold: bool | None

@@ -1,0 +1,1 @@
+"""Finding a trigger nobody told us about."""
