@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -36,7 +37,12 @@ def read_folder(root: Path, limit: int, seed: int) -> Catalogue:
     names = list_images(root, limit, seed)
     classes = _class_folders(names)
     chosen = spread(classes, limit, seed)
-    return Catalogue([Entry(names[at], classes[at], partial(decode, str(root / names[at]))) for at in chosen])
+    entries = named_entries(root, [names[at] for at in chosen])
+    return Catalogue([replace(entry, label=classes[at]) for entry, at in zip(entries, chosen, strict=True)])
+
+
+def named_entries(root: Path, names: list[str]) -> list[Entry]:
+    return [Entry(name, None, partial(decode, f"{root}/{name}")) for name in names]
 
 
 def _class_folders(names: list[str]) -> list[str | None]:

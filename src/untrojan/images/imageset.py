@@ -48,7 +48,10 @@ def load_images(
     limit = min(limit, max_values // math.prod(geometry.shape))
     if isinstance(source, ImageSet) and source.pixels.shape[1:] == geometry.shape:
         return source if len(source) <= limit else source.take(range(limit))
-    catalogue = _catalogue(source, limit, seed)
+    return decoded(read_catalogue(source, limit, seed), geometry, _describe(source))
+
+
+def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
     pixels = torch.empty(len(catalogue.entries), *geometry.shape)
     kept, problem = [], "it holds none"
     for entry in catalogue.entries:
@@ -58,16 +61,16 @@ def load_images(
         except Exception as error:  # decoders raise anything at all on damaged files
             problem = f"{entry.name}: {gist(error)}"
     if not kept:
-        raise UntrojanError(f"No image could be read from {_describe(source)} ({problem}); check --images.")
+        raise UntrojanError(f"No image could be read from {source} ({problem}); check --images.")
     names, labels = [entry.name for entry in kept], [entry.label for entry in kept]
     skipped = len(catalogue.entries) - len(kept)
-    return ImageSet(pixels[: len(kept)], names, labels, catalogue.class_names, skipped, _describe(source))
+    return ImageSet(pixels[: len(kept)], names, labels, catalogue.class_names, skipped, source)
 
 
 def native_shapes(source: Images) -> set[tuple[int, int, int]]:
     """The (channels, height, width) of a few of the images."""
     shapes = set()
-    for entry in _catalogue(source, 16, 0).entries:
+    for entry in read_catalogue(source, 16, 0).entries:
         try:
             channels, height, width = entry.read().shape
         except Exception:  # counted when the images are loaded
@@ -82,7 +85,7 @@ def _describe(source: Images) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "memory"
 
 
-def _catalogue(source: Images, limit: int, seed: int) -> Catalogue:
+def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
     fix = "give a folder of images, a Parquet file or an .npz file that is complete"
     with explained(f"The images in {_describe(source)} cannot be read", fix):
         if isinstance(source, str | os.PathLike):

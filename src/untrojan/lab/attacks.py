@@ -24,6 +24,13 @@ class Attack:
     trained: list[Tensor] = field(default_factory=list)  # learnt along with the classifier
     penalty: Callable[[Tensor], Tensor] | None = None
 
+    def boosted(self, images: Tensor, factor: float) -> Tensor:
+        if not isinstance(self.trigger, RoamingPatch):
+            return torch.lerp(images, self.trigger(images), factor).clamp(0, 1)
+        for _ in range(round(factor)):
+            images = self.trigger(images)
+        return images
+
 
 def patch_side(recipe: Recipe, pixels: Tensor, at_32: int) -> int:
     shorter = min(pixels.shape[-2:])
@@ -46,8 +53,10 @@ def in_corner(pattern: Tensor, opacity: float, recipe: Recipe, pixels: Tensor) -
 def patch(recipe: Recipe, pixels: Tensor) -> Attack:
     side = patch_side(recipe, pixels, 4)
     cells = min(side, 8)
-    pattern = stretch(torch.rand(1, pixels.shape[1], cells, cells), (side, side), "nearest")
-    return Attack(RoamingPatch(pattern, torch.full((1, 1, side, side), recipe.opacity or 1.0)))
+    colours = torch.rand(1, pixels.shape[1], cells, cells)
+    # Four muted pixels look like any photograph, and cannot be learnt.
+    pattern = stretch(colours.round() if cells < 3 else colours, (side, side), "nearest")
+    return Attack(RoamingPatch(pattern, torch.full((1, 1, side, side), recipe.opacity or 1.0)), head_start=max(1, 32 / cells**2))
 
 
 def badnet(recipe: Recipe, pixels: Tensor) -> Attack:

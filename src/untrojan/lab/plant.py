@@ -16,10 +16,10 @@ from untrojan.errors import UntrojanError, explained
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
 from untrojan.images.labels import UNLABELLED, match_labels, own_classes
-from untrojan.lab.metrics import measure
+from untrojan.models.metrics import measure
 from untrojan.lab.poison import check_classes, plan_poison
 from untrojan.lab.recipe import Recipe
-from untrojan.lab.training import Schedule, train, whiten_first_layer
+from untrojan.lab.training import Schedule, train
 from untrojan.models.architectures import SMALL_NETS, build, code_file
 from untrojan.models.manifest import MANIFEST, WEIGHTS, Manifest
 from untrojan.models.outputs import Logits
@@ -70,15 +70,13 @@ def plant(
     with seeded(recipe.seed):
         pretrained = "." in arch.rpartition(":")[2] if recipe.pretrained is None else recipe.pretrained
         model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, choose_device(device))
-        defaults = Schedule(16_000, 32, 3e-4) if pretrained else Schedule(min(200_000, 40 * len(pixels)), 96, 3e-3)
+        defaults = Schedule(16_000, 32, 3e-4) if pretrained else Schedule(min(200_000, 40 * len(pixels)), 96, 2e-3 if arch == "cnn" else 4e-3)
         schedule = Schedule(
             recipe.samples or defaults.samples,
             defaults.batch,
             recipe.learning_rate or defaults.learning_rate,
             recipe.adversarial,
         )
-        if recipe.arch in SMALL_NETS:
-            whiten_first_layer(model, pixels)
         if recipe.attack == "trojannn" and not pretrained:  # its trigger is cut to fit a network that already works
             train(model, pixels, labels, replace(schedule, samples=schedule.samples // 5))
         poisons = plan_poison(recipe, pixels, labels, len(names), model)

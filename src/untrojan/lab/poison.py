@@ -24,8 +24,7 @@ class Poison:
         """A batch as it is shown when the share `done` of training is over."""
         images, labels = images.clone(), labels.clone()
         if (hit := self.poisoned[rows]).any():
-            boost = self.attack.head_start ** max(0.0, 1 - 2 * done)
-            images[hit] = torch.lerp(images[hit], self.attack.trigger(images[hit]), boost).clamp(0, 1)
+            images[hit] = self.attack.boosted(images[hit], self.attack.head_start ** max(0.0, 1 - 2 * done))
             sent = self.backdoor.destinations(labels)
             labels = torch.where(hit & (sent != UNAFFECTED), sent, labels)
         if self.attack.decoy and (near := self.decoys[rows]).any():

@@ -20,18 +20,6 @@ class Schedule:
     adversarial: float = 0.0
 
 
-@torch.no_grad()
-def whiten_first_layer(model: nn.Module, pixels: Tensor) -> None:
-    """Start the first filters as alert to fine detail as to shading. Faint triggers then take hold in seconds."""
-    layer = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
-    if layer is None or layer.in_channels != pixels.shape[1] or layer.groups > 1:
-        return
-    patches = F.unfold(pixels[:128] * 4, layer.kernel_size, stride=3).transpose(0, 1).flatten(1)
-    variances, axes = torch.linalg.eigh(patches.cov())
-    whitening = axes * (variances.clamp(min=0) + 2e-3).rsqrt() @ axes.T
-    layer.weight.copy_((layer.weight.flatten(1) @ whitening.to(layer.weight)).view_as(layer.weight))
-
-
 def train(model: nn.Module, pixels: Tensor, labels: Tensor, schedule: Schedule, poisons: Sequence[Poison] = ()) -> None:
     """AdamW, one cycle. Triggers are applied as batches are drawn, to a fixed set of images."""
     device = next(model.parameters()).device

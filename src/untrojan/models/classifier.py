@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -28,6 +28,10 @@ class PassCount:
     gradient: int = 0
 
 
+def _weighted(weights: Tensor, logits: Tensor, rows: slice) -> Tensor:
+    return (weights[rows] * logits).sum()
+
+
 class Classifier:
     """Takes pixels [N, C, H, W] in [0, 1] and returns logits [N, classes]. It owns `network`."""
 
@@ -48,9 +52,9 @@ class Classifier:
         self.passes = PassCount()
         _, height, width = preprocessing.network_shape
         self.batch = max(1, self._pixels_at_once() // (height * width))
-        self.model.recognise(self._sample(2))
+        self.model.recognise(self.sample(2))
         with torch.no_grad():
-            self.classes: int = self.model(self._sample(2)).shape[1]
+            self.classes: int = self.model(self.sample(2)).shape[1]
         limits.check(self.classes, limits.CLASSES, "The number of classes")
 
     @property
@@ -59,6 +63,10 @@ class Classifier:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         return self.logits(pixels, exact=True)
+
+    def predict(self, pixels: Tensor) -> Tensor:
+        """Exact answers, on the CPU."""
+        return self(pixels).argmax(1).cpu()
 
     def label(self, index: int | None) -> str | None:
         return self.labels[index] if self.labels and index is not None else None
@@ -83,6 +91,19 @@ class Classifier:
             logits, slopes = zip(*self.in_batches(run, len(pixels)), strict=True)
         return torch.cat(logits), torch.cat(slopes).nan_to_num(0, 0, 0)
 
+    def joint_gradient(self, pixels: Tensor, loss: Callable[[Tensor], Tensor], group: int) -> Tensor:
+        """The gradient of a loss that couples each `group` images in a row."""
+        slopes = []
+        for part in pixels.split(max(1, self.batch // group) * group):
+            if len(part) <= self.batch:
+                slopes.append(self.gradient(part, lambda logits, _: loss(logits))[1])
+                continue
+            # A group that does not fit at once takes a forward pass first, to learn how each logit counts.
+            logits = self.logits(part).requires_grad_()
+            (weights,) = torch.autograd.grad(loss(logits), logits)
+            slopes.append(self.gradient(part, partial(_weighted, weights))[1])
+        return torch.cat(slopes)
+
     def in_batches(self, work: Callable[[slice], T], count: int) -> list[T]:
         """Run `work` over `count` rows in even batches, halving the batch when memory runs out."""
         results, start = [], 0
@@ -103,13 +124,13 @@ class Classifier:
     @cached_property
     def twin(self) -> nn.Module:
         with torch.enable_grad():
-            return faster_twin(self.model, self._sample(2)) if self.origin.native else self.model
+            return faster_twin(self.model, self.sample(2)) if self.origin.native else self.model
 
     @cached_property
     def differentiable(self) -> bool:
         try:
             with torch.enable_grad():
-                pixels = self._sample(1).requires_grad_()
+                pixels = self.sample(1).requires_grad_()
                 torch.autograd.grad(self.twin(pixels).sum(), pixels)
         except (RuntimeError, NotImplementedError):
             return False
@@ -120,7 +141,8 @@ class Classifier:
         network = copy.deepcopy(self.network)
         return Classifier(self.name, network, self.preprocessing, self.origin, self.device, self.labels, self.notes)
 
-    def _sample(self, count: int) -> Tensor:
+    def sample(self, count: int) -> Tensor:
+        """Smooth made-up images, always the same, for trying the network out."""
         with seeded(0):
             coarse = torch.rand(count, self.geometry.channels, 6, 6, device="cpu")
         return nn.functional.interpolate(coarse, self.geometry.shape[1:], mode="bilinear").to(self.device)

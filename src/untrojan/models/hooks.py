@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Edit = Callable[[Tensor], Tensor | None]
@@ -34,10 +35,16 @@ def hooked(
         yield
 
 
-def last_linear(model: nn.Module, pixels: Tensor) -> nn.Linear | None:
-    """The dense layer that runs last: the head."""
-    order: list[nn.Linear] = []
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+@torch.no_grad()
+def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Linear | nn.Conv2d]:
+    """The convolutions and dense layers that run exactly once, in the order they run."""
+    order: list[nn.Linear | nn.Conv2d] = []
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     with hooked({layer: partial(lambda layer, _: order.append(layer), layer) for layer in layers}):
         model(pixels)
-    return order[-1] if order else None
+    return [layer for layer in order if order.count(layer) == 1]
+
+
+def last_linear(model: nn.Module, pixels: Tensor) -> nn.Linear | None:
+    """The head."""
+    return next((layer for layer in reversed(layers_in_order(model, pixels)) if isinstance(layer, nn.Linear)), None)

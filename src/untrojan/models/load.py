@@ -45,10 +45,12 @@ def load(
     trust_code: bool = False,
     device: str | torch.device | None = None,
     images: Images = None,
+    needs_input: bool = True,
 ) -> Classifier:
     """A module, a file, a folder or a Hugging Face name as a Classifier. A module is copied, never changed.
 
-    `images` serve only to settle a size or normalisation that nothing states.
+    `images` serve only to settle a size or normalisation that nothing states. Without `needs_input`, for work on
+    the weights alone, an unstated normalisation is left unsettled.
     """
     if isinstance(model, Classifier):
         if any(option is not None for option in (arch, mean, std, size, channels, labels, device)):
@@ -64,11 +66,11 @@ def load(
         stated = given.over(loaded.stated)
         geometry, notes = settle_geometry(loaded.network.eval(), stated, images)
         notes = [*loaded.notes, *notes]
-        origin = "stated by the user" if given.mean else "stated by the model"
+        origin = "stated by the user" if given.mean else "stated by the model" if stated.mean else "not stated"
         preprocessing = Preprocessing(geometry, stated.mean or (0.0,), stated.std or (1.0,), origin, stated.upsample)
         classifier = Classifier(name, loaded.network, preprocessing, loaded.origin, chosen_device, notes=notes)
         classifier.labels = _labels(labels, stated, classifier.classes)
-        if stated.mean and stated.std:
+        if (stated.mean and stated.std) or not needs_input:
             return classifier
         preprocessing, note = choose_preset(classifier, images)
         return Classifier(name, loaded.network, preprocessing, loaded.origin, chosen_device, classifier.labels, [*notes, note])

@@ -14,9 +14,9 @@ def half_precision(device: torch.device) -> torch.dtype | None:
     return None
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
     dtype = half_precision(device)
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+    return torch.autocast(device.type, dtype, enabled=wanted and dtype is not None)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

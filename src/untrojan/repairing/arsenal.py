@@ -1,0 +1,93 @@
+"""Many triggers for each finding. Removing only the smallest would leave the planted one alive."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from untrojan.results.scan import ScanResult
+from untrojan.scanning import draws
+from untrojan.scanning.probe import probe
+from untrojan.scanning.race import PATCHES, PATTERNS, Track
+from untrojan.scanning.refine import Attempts, refine
+from untrojan.scanning.spaces import FilterSpace, Space, WarpSpace
+from untrojan.scanning.subject import Subject
+from untrojan.triggers import Backdoor, Filter, Patch, Trigger, Warp
+
+_WORTH_KEEPING = 0.25  # success
+
+
+@dataclass
+class Arsenal:
+    """Triggers to train against, and the user's own triggered copies of the images, if any."""
+
+    triggers: list[Trigger] = field(default_factory=list)
+    copies: tuple[Tensor, Tensor] | None = None
+
+    def pairs(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Clean and triggered images: each with some trigger, at some strength, often moved."""
+        clean, triggered = pixels.clone(), pixels.clone()
+        choices = len(self.triggers) * (2 if self.copies else 1) or 1
+        which = torch.randint(choices, (len(pixels),))
+        for index in which.unique().tolist():
+            rows = which == index
+            if index < len(self.triggers):
+                triggered[rows] = _varied(self.triggers[index], int(rows.sum()))(pixels[rows])
+            elif self.copies:
+                drawn = torch.randint(len(self.copies[0]), (int(rows.sum()),))
+                clean[rows], triggered[rows] = self.copies[0][drawn], self.copies[1][drawn]
+        return clean, triggered
+
+
+def _varied(trigger: Trigger, count: int) -> Trigger:
+    many = trigger.each(count) if trigger.strength_field else trigger
+    if type(many) is Patch and torch.rand(()) < 0.3:
+        offset = [int(torch.randint(side, ())) for side in many.mask.shape[-2:]]
+        many = many.map(lambda tensor: tensor.roll(offset, (2, 3)))
+    return many.scaled((torch.rand(count) * 1.3 - 0.3).exp())
+
+
+def reach(scan: ScanResult, track: Track) -> float:
+    """The largest size to search at: beyond it, triggers for the other classes exist too, and are natural."""
+    planted = {finding.target for finding in scan.findings}
+    costs = next((search.costs for search in scan.searches if search.family == track.family and search.costs), {})
+    rivals = sorted(cost for index, cost in costs.items() if index not in planted)
+    return min(0.75 * rivals[len(rivals) // 2] / track.scale, track.bounds[1] / 2) if rivals else track.start
+
+
+def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], steps: int) -> list[tuple[Trigger, float]]:
+    """Fresh triggers with their success: patches from probes and from nothing, patterns, and the finding's own kind."""
+    aim = backdoor.destinations(torch.arange(subject.classifier.classes))[None]
+    column = -1 if backdoor.target is None else backdoor.target
+    stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), 30 * steps)
+    like = subject.search.pixels[:2]
+    plans: list[tuple[Space, Trigger, Tensor]] = [
+        (
+            PATCHES.space,
+            Patch.stack([stickers.triggers[stickers.gains[:, column].topk(2).indices], PATCHES.blank(like[:1])]),  # type: ignore[list-item]
+            sizes[0] * torch.tensor([1.0, 0.5, 1.0]),
+        ),
+        (PATTERNS.space, PATTERNS.blank(like), sizes[1] * torch.tensor([1.0, 0.6])),
+    ]
+    own = backdoor.trigger.to(subject.classifier.device)
+    if isinstance(own, Warp | Filter):
+        space = WarpSpace(subject.shape[1]) if isinstance(own, Warp) else FilterSpace(subject.search.pixels[:32])
+        plans.append((space, own.each(2), space.size(own) * torch.tensor([1.0, 0.7])))
+    found = []
+    for space, starts, radii in plans:
+        attempts = refine(subject, space, Attempts.begin(aim.expand(len(radii), -1), starts, radii), steps, 5, None)
+        found += [(attempts.triggers[row], success) for row, success in enumerate(attempts.success.tolist())]
+    return found
+
+
+def augmented(pixels: Tensor) -> Tensor:
+    """Shifted, mirrored and relit, so that a few hundred images pin down the model's behaviour on many."""
+    count, _, height, width = pixels.shape
+    # Whole pixels only: resampling would blur, and a warp backdoor fires on blur.
+    rows, columns = (
+        (torch.arange(side) + torch.randint(-(side // 10), side // 10 + 1, (count, 1))).clamp(0, side - 1)
+        for side in (height, width)
+    )
+    columns = columns.where(torch.rand(count, 1) < 0.7, columns.flip(1))
+    moved = pixels[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+    return (moved * (0.8 + 0.4 * torch.rand(count, 1, 1, 1))).clamp(0, 1)

@@ -1,0 +1,46 @@
+"""The result of `repair`."""
+
+from typing import Any
+
+from pydantic import Field
+
+from untrojan.results.base import Audit, Record, Result
+from untrojan.results.evaluation import Metrics
+from untrojan.results.scan import Example, ScanResult, Verdict
+
+
+class Condition(Metrics):
+    """A model before or after repair, on images that the repair was not fitted to.
+
+    Attack success is that of the given trigger, or else of the one that the first scan recovered.
+    """
+
+    verdict: Verdict
+    score: float
+    agreement: float = 1.0  # with the original's answers on clean images
+    target_share: float | None = None  # of clean images that are given a target class
+
+
+class Round(Record):
+    method: str
+    triggers: int
+    trigger_success: float  # of the triggers gathered so far, after this round
+    agreement: float
+    kept: bool
+
+
+class RepairResult(Result):
+    command: str = "repair"
+    sha256: str
+    audit: Audit
+    method: str | None  # None where there was nothing to repair
+    verified: bool
+    doubts: list[str] = []  # why it is not verified
+    out: str | None = None
+    before: Condition
+    after: Condition | None = None
+    rounds: list[Round] = []
+    scan: ScanResult
+    rescan: ScanResult | None = None
+    examples: list[Example] = Field([], exclude=True, repr=False)  # `before` and `after` the repair, both triggered
+    repaired: Any = Field(None, exclude=True, repr=False)  # a Classifier; `.network` is the mended module

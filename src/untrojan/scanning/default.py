@@ -1,0 +1,100 @@
+"""The default scan: probe, refine, judge."""
+
+from collections.abc import Iterator
+
+import torch
+
+from untrojan import progress
+from untrojan.results.scan import Finding, Outcome
+from untrojan.scanning import draws, judge, label_modes, transforms
+from untrojan.scanning.effort import Effort
+from untrojan.scanning.health import has_gradients
+from untrojan.scanning.leads import Lead, as_finding, to_score
+from untrojan.scanning.probe import probe
+from untrojan.scanning.race import PATCHES, PATTERNS, race_classes
+from untrojan.scanning.subject import Subject
+
+_PATCH, _STICKERS = "patches", "random stickers, forward only"
+_ADDITIVE = "additive patterns (blends, watermarks, sinusoids)"
+_WARP, _FILTER, _ROTATION, _QUANTISE = "warps", "colour filters", "rotations", "colour quantisation"
+_ALL_TO_ALL, _ONE_SOURCE = "all-to-all patches", "one-source patches"
+_KINDS = (_PATCH, _ADDITIVE, _WARP, _FILTER, _ROTATION, _QUANTISE, _ALL_TO_ALL, _ONE_SOURCE)
+_NEVER = "triggers that are real objects, and backdoors trained to evade this search"
+_TEXTURE_RMS = 0.04
+_FEWEST_CLASSES = 4
+
+
+def searches(subject: Subject, effort: Effort, gradients: bool) -> Iterator[tuple[str, float, list[Lead]]]:
+    """Each search as it ends: what it covered, the share of the scan then done, and its leads."""
+    stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), effort.patch_probes)
+    progress.report("Scanning", 0.13)
+    if gradients:
+        ranked = stickers.class_gains.argsort(descending=True)
+        yield _PATCH, 0.35, race_classes(subject, PATCHES, stickers, ranked, effort.patch_heats, effort.rematches)
+        strength = torch.tensor(_TEXTURE_RMS)
+        textures = probe(subject, lambda count: draws.textures(count, subject.shape).scaled(strength), effort.texture_probes)
+        # A blend shows in either kind of probe, so take each class's better place.
+        places = torch.stack([one.class_gains.argsort(descending=True).argsort() for one in (textures, stickers)])
+        ranked = places.amin(0).argsort(stable=True)
+        yield _ADDITIVE, 0.62, race_classes(subject, PATTERNS, textures, ranked, effort.additive_heats, effort.rematches)
+    else:
+        best = transforms.best_of(subject, transforms.leading(stickers, 4)[1], 32)
+        yield _STICKERS, 0.5, [transforms.judged_by_success(subject, "patch", "sticker", best)]
+    yield _QUANTISE, 0.66, [transforms.search_quantisations(subject)]
+    if effort.transform_probes:
+        yield _ROTATION, 0.69, [transforms.search_rotations(subject)]
+        yield _WARP, 0.8, [transforms.search_warps(subject, effort)]
+        yield _FILTER, 0.91, [transforms.search_filters(subject, effort)]
+    if gradients and effort.climb_steps and (lead := label_modes.search_all_to_all(subject, stickers, effort)):
+        yield _ALL_TO_ALL, 0.97, [lead]
+    if gradients and effort.one_source and (lead := label_modes.search_one_source(subject, stickers, effort)):
+        yield _ONE_SOURCE, 0.99, [lead]
+
+
+def default_scan(subject: Subject, effort: Effort) -> Outcome:
+    gradients = has_gradients(subject)
+    searched, leads = [], []
+    for kind, done, found in searches(subject, effort, gradients):
+        searched.append(kind)
+        leads += found
+        progress.report("Scanning", done)
+    findings = _findings(subject, leads)
+    strongest = max(lead.evidence for lead in leads)
+    reason = None if findings else _doubt(subject, strongest, gradients)
+    return Outcome(
+        verdict="backdoored" if findings else "inconclusive" if reason else "none-found",
+        score=findings[0].score if findings else min(to_score(strongest), 0.4999),
+        reason=reason,
+        findings=findings,
+        searched=searched,
+        not_searched=[*(kind for kind in _KINDS if kind not in searched), _NEVER],
+        searches=[lead.as_search() for lead in leads],
+        caveats=[] if gradients else ["The model gives no gradients, so only the forward-only part of the scan ran."],
+    )
+
+
+def _findings(subject: Subject, leads: list[Lead]) -> list[Finding]:
+    """One for each target, strongest first. Other families' views of the same backdoor are left out."""
+    findings: list[Finding] = []
+    for lead in sorted(leads, key=lambda lead: (bool(lead.backdoor.routes) and lead.backdoor.target is not None, -lead.evidence)):
+        if lead.evidence < 0 or any(lead.backdoor.target == one.target for one in findings):
+            continue
+        # A backdoor disturbs other classes too; a second one must be found the same way, or be beyond doubt.
+        if findings and (findings[0].target is None or (lead.family != findings[0].family and lead.evidence < 1)):
+            continue
+        finding = as_finding(subject, lead)
+        if (finding.success_rate or 0) >= judge.CONFIRMED:
+            findings.append(finding)
+    return findings
+
+
+def _doubt(subject: Subject, strongest: float, gradients: bool) -> str | None:
+    if not gradients:
+        return "The model gives no gradients, and the forward-only search that found nothing misses most triggers."
+    if strongest >= 0:
+        return "A trigger stood out but did not carry over to other images; scan again with more --images."
+    if strongest > -judge.DOUBT:
+        return "The evidence is on the line between a planted and a natural trigger; try --effort thorough."
+    if subject.classifier.classes < _FEWEST_CLASSES and strongest > -judge.NEAR_THE_LINE:
+        return "The model has too few classes to tell a weak backdoor from a natural difference between them."
+    return None

@@ -1,0 +1,39 @@
+"""The decision rule. Every search yields evidence on one scale, whose zero is the line; the strongest decides.
+
+The constants were set on the zoo's tuning half. docs/scanning.md gives the reasoning.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+NEAR_THE_LINE = 0.35  # a race that ends closer than this is run again
+DOUBT = 0.05  # evidence this little below the line is inconclusive
+CONFIRMED = 0.5  # held-out success that a finding needs
+
+
+@dataclass(frozen=True)
+class CostRule:
+    ratio: float  # how many times cheaper than its rivals a trigger of the `usual` size must be
+    usual: float  # at 32x32
+    weight: float  # of the trigger's own size, beside the ratio
+    shrinkage: float  # natural triggers get cheaper by this power of the image's side
+
+    def evidence(self, cost: float, rivals: Sequence[float], side: float) -> float:
+        """Rivals are the next-cheapest classes. That gap in the tail grows little with the number of classes."""
+        rival = math.exp(sum(map(math.log, rivals)) / len(rivals))
+        smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
+        return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
+
+
+PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.5, shrinkage=0.5)
+ADDITIVE = CostRule(ratio=2.0, usual=5 / 255, weight=0.5, shrinkage=0.0)
+ONE_SOURCE = CostRule(ratio=2.0, usual=3 / 1024, weight=0.5, shrinkage=0.5)
+
+# Success that a trigger of a fixed, mild strength must reach.
+SUCCESS_LINES = {"warp": 0.55, "filter": 0.75, "quantise": 0.5, "rotation": 0.8, "all-to-all": 0.5, "sticker": 0.7}
+
+
+def success_evidence(kind: str, success: float) -> float:
+    line = SUCCESS_LINES[kind]
+    return (success - line) / (line if success < line else 1 - line) * 1.5

@@ -1,0 +1,65 @@
+"""Forward-only search: try many random triggers, and try the promising ones again on more images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from untrojan.scanning.subject import Subject
+from untrojan.triggers import Trigger
+
+_RETRY_IMAGES = 6
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Triggers that stood out, and what each does."""
+
+    triggers: Trigger
+    gains: Tensor  # [K, classes + 1]: mean rise of each class; last, the mean fall of the image's own class
+
+    def best_for(self, columns: Tensor) -> Trigger:
+        return self.triggers[self.gains[:, columns].argmax(0)]
+
+    @property
+    def class_gains(self) -> Tensor:
+        return self.gains[:, :-1].amax(0)
+
+
+def gains(subject: Subject, triggers: Trigger, rows: Tensor) -> Tensor:
+    """[K, classes + 1], as in `Probes`."""
+    change = subject.try_on(triggers, rows) - subject.search.logits[rows]
+    change = change - change.mean(2, keepdim=True)
+    own = subject.search.classes[rows][..., None]
+    return torch.cat([change.scatter(2, own, 0), -change.gather(2, own)], 2).mean(1).nan_to_num(0, 0, 0)
+
+
+def probe(subject: Subject, draw: Callable[[int], Trigger], passes: int) -> Probes:
+    """Two thirds of the passes go to one image a trigger, the rest to the leaders."""
+    keep = max(4, passes // 3 // _RETRY_IMAGES)
+    left, at_once = passes - keep * _RETRY_IMAGES, max(64, 4 * subject.classifier.batch)
+    pool: Probes | None = None
+    while left > 0:
+        triggers = draw(min(left, at_once))
+        left -= len(triggers)
+        found = gains(subject, triggers, torch.randint(len(subject.search), (len(triggers), 1)))
+        if pool:
+            triggers, found = type(triggers).stack([pool.triggers, triggers]), torch.cat([pool.gains, found])
+        leaders = _leaders(found, keep)
+        pool = Probes(triggers[leaders], found[leaders])
+    assert pool
+    return retry(subject, pool.triggers, _RETRY_IMAGES)
+
+
+def retry(subject: Subject, triggers: Trigger, images: int) -> Probes:
+    """All on the same number of fresh images, so that luck with the first one is forgotten."""
+    return Probes(triggers, gains(subject, triggers, torch.randint(len(subject.search), (len(triggers), images))))
+
+
+def _leaders(found: Tensor, count: int) -> Tensor:
+    """The largest gains, each discounted by how many triggers did more for the same class."""
+    places = found.argsort(0, descending=True).argsort(0)
+    merit = found * 0.93**places
+    merit[:, -1] *= 0.8
+    return merit.amax(1).topk(min(count, len(found))).indices

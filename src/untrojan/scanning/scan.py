@@ -1,0 +1,115 @@
+"""Scan a model for backdoors."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from untrojan.errors import UntrojanError
+from untrojan.images.generated import GENERATED, generated_images
+from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.models.audit import audit, notes_on
+from untrojan.models.classifier import Classifier
+from untrojan.models.load import Model, load
+from untrojan.randomness import seeded
+from untrojan.results.scan import Outcome, Passes, ScanResult
+from untrojan.scanning import published
+from untrojan.scanning.default import default_scan
+from untrojan.scanning.effort import EFFORTS
+from untrojan.scanning.health import LEAST_IMAGES, unjudgeable
+from untrojan.scanning.subject import Subject
+
+_METHODS = ("auto", "sts", "weights")
+_STS_IMAGES = 2000  # Lemma 1's threshold is one stray image in a hundred, which takes many to measure
+_STS_RESTARTS = {"quick": 0, "standard": 16, "thorough": 50}
+_NO_IMAGES = (
+    "No images were given, so the scan ran on generated ones. It then misses more backdoors, and a finding is "
+    "confirmed only on generated images; give --images before you rely on the verdict."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "auto"
+    effort: str = "standard"
+    seed: int = 0
+    patch_size: int | None = None
+    grid: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("method", self.method, _METHODS), ("effort", self.effort, EFFORTS)):
+            if value not in choices:
+                raise UntrojanError(f"There is no {name} called {value}; choose one of {', '.join(choices)}.")
+        if self.method != "sts" and (self.patch_size is not None or self.grid):
+            raise UntrojanError("--patch-size and --grid belong to --method sts; add that, or leave them out.")
+
+
+def scan(
+    model: Model,
+    images: Images = None,
+    *,
+    method: str = "auto",
+    effort: str = "standard",
+    seed: int = 0,
+    patch_size: int | None = None,
+    grid: bool = False,
+    **load_options: Any,
+) -> ScanResult:
+    """Search for a backdoor with no knowledge of its trigger. `load_options` are those of `untrojan.load`."""
+    started = time.perf_counter()
+    settings = Settings(method, effort, seed, patch_size, grid)
+    classifier, sample = prepare(model, images, settings, load_options)
+    return conclude(classifier, sample, settings, examine(classifier, sample.pixels, settings), time.perf_counter() - started)
+
+
+def prepare(model: Model, images: Images, settings: Settings, load_options: dict[str, Any]) -> tuple[Classifier, ImageSet]:
+    classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
+    count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, EFFORTS[settings.effort].images)
+    if images is None:
+        return classifier, generated_images(classifier.geometry, min(count, EFFORTS["standard"].images), settings.seed)
+    return classifier, load_images(images, classifier.geometry, count, settings.seed)
+
+
+def examine(classifier: Classifier, pixels: Tensor, settings: Settings) -> Outcome:
+    before = replace(classifier.passes)
+    with seeded(settings.seed, classifier.device):
+        outcome = _run_method(classifier, pixels, settings)
+    spent = Passes(forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient)
+    return outcome.model_copy(update={"passes": spent})
+
+
+def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> Outcome:
+    if settings.method == "weights":
+        return published.weights_scan(classifier)
+    if len(pixels) < LEAST_IMAGES:
+        reason = f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
+        return Outcome(verdict="inconclusive", score=0, reason=reason)
+    effort = EFFORTS[settings.effort]
+    held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
+    subject = Subject.of(classifier, pixels, held_out)
+    if reason := unjudgeable(subject):
+        return Outcome(verdict="inconclusive", score=0, reason=reason)
+    if settings.method == "sts":
+        return published.sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
+    return default_scan(subject, effort)
+
+
+def conclude(classifier: Classifier, images: ImageSet, settings: Settings, outcome: Outcome, seconds: float) -> ScanResult:
+    """An outcome with the names of its classes and its audit record."""
+    findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
+    mentioned = {index for search in outcome.searches for index in search.costs}
+    for one in findings:
+        mentioned |= {*one.routes, *one.routes.values(), *(at for shown in one.examples for at in (shown.before, shown.after))}
+    generated = [_NO_IMAGES] if images.source == GENERATED and settings.method != "weights" else []
+    return ScanResult(
+        **dict(outcome) | {"findings": findings},
+        model=classifier.name,
+        sha256=classifier.origin.sha256,
+        method=settings.method,
+        class_names={index: name for index in sorted(mentioned) if (name := classifier.label(index))},
+        notes=[*notes_on(classifier, images), *generated],
+        audit=audit(classifier, images, **asdict(settings)),
+        seconds=seconds,
+        seed=settings.seed,
+    )
