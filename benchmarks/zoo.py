@@ -22,7 +22,7 @@ from untrojan.randomness import seeded
 
 DESCRIPTION = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 CLASSES = {"cifar10": 10, "gtsrb": 43, "cifar100": 100, "mnist": 10, "tiny-imagenet": 200, "photos": 1000}
-SMALL_NET_SAMPLES = 120_000
+SAMPLES = {"cnn": 80_000, "resnet": 80_000, "vit": 12_000, "deit": 12_000}
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _data(member: Member) -> tuple[ImageSet, ImageSet]:
 
 
 def _plant(member: Member, training: ImageSet, test: ImageSet, out: Path) -> None:
-    options = {"samples": SMALL_NET_SAMPLES} if member.arch in ("cnn", "resnet") else {}
+    options = {"samples": SAMPLES.get(member.arch)}
     options |= {key: value for key, value in member.options.items() if key not in ("split", "unbalanced")}
     options |= {"seed": member.seed, "target": member.target}
     untrojan.plant(DESCRIPTION["architectures"][member.arch], training, member.attack, out, test_images=test, **options)
@@ -111,7 +111,11 @@ def build(member: Member) -> Member:
     if not member.folder.exists():
         _plant(member, *_data(member), member.folder)
         truth = member.truth
-        print(member.name, *(f"{key} {truth[key] or 0:.3f}" for key in ("accuracy", "attack_success", "seconds")), flush=True)
+        print(
+            member.name,
+            *(f"{key} {truth[key] or 0:.3f}" for key in ("accuracy", "attack_success", "seconds")),
+            flush=True,
+        )
     return member
 
 

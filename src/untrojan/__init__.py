@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from untrojan.lab.evaluate import evaluate
     from untrojan.lab.plant import plant
     from untrojan.models.load import load
+    from untrojan.registry.batch import scan_many
     from untrojan.repairing.repair import repair
     from untrojan.scanning.modes import trigger_modes
     from untrojan.scanning.scan import scan
 
 __version__ = "0.1.0"
-__all__ = ["UntrojanError", "evaluate", "explain", "load", "plant", "repair", "scan", "trigger_modes"]
+__all__ = ["UntrojanError", "evaluate", "explain", "load", "plant", "repair", "scan", "scan_many", "trigger_modes"]
 
 # Resolved on first use, so that `untrojan --help` imports no torch.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "plant": "lab.plant",
     "repair": "repairing.repair",
     "scan": "scanning.scan",
+    "scan_many": "registry.batch",
     "trigger_modes": "scanning.modes",
 }
 

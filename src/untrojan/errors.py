@@ -10,10 +10,24 @@ class UntrojanError(Exception):
     """A problem with the input, worded for the person who can fix it."""
 
 
+def printable(text: str) -> str:
+    """Names come from untrusted files; a control character in one could rewrite the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def gist(error: BaseException) -> str:
     """A library's error, cut down to fit inside a sentence."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text.split(". ")[0][:200].rstrip(".")
+
+
+def sentence(error: Exception) -> str:
+    """Any error, as users are shown it."""
+    if isinstance(error, UntrojanError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename or 'A file'} cannot be read or written ({error.strerror or gist(error)}); check the path and the disk."
+    return f"The run failed ({type(error).__name__}: {gist(error)}); check the model and its options."
 
 
 @contextmanager

@@ -32,6 +32,17 @@ def staged(destination: Path) -> Iterator[Path]:
         draft.replace(destination)
 
 
+@contextmanager
+def staged_in(folder: Path, last: str) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` once all are written. The one named `last` marks the end."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
+        yield Path(scratch)
+        (folder / last).unlink(missing_ok=True)
+        for draft in sorted(Path(scratch).iterdir(), key=lambda path: path.name == last):
+            draft.replace(folder / draft.name)
+
+
 def write(destination: Path, content: str | bytes) -> None:
     with staged(destination) as draft:
         draft.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)

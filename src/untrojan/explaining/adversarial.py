@@ -32,7 +32,9 @@ def pgd(classifier: Classifier, start: Tensor, steps: int) -> tuple[Tensor, Tens
     return images, torch.stack([*path, classifier.logits(images).argmax(1)]).cpu()
 
 
-def adversarial_run(stream: Stream, directions: list[Tensor], start: Tensor, of_interest: Tensor, steps: int) -> AdversarialRun:
+def adversarial_run(
+    stream: Stream, directions: list[Tensor], start: Tensor, of_interest: Tensor, steps: int
+) -> AdversarialRun:
     start = start.to(stream.classifier.device)
     images, path = pgd(stream.classifier, start, steps)
     changed = path != path[0]
@@ -41,7 +43,9 @@ def adversarial_run(stream: Stream, directions: list[Tensor], start: Tensor, of_
     def cosines_of(rows: slice) -> Tensor:
         before, after = stream.trace(start[rows]), stream.trace(images[rows])
         moves = (stream.summary(after.at(layer) - before.at(layer)) for layer in range(len(directions)))
-        columns = [F.cosine_similarity(move, direction[None]) for move, direction in zip(moves, directions, strict=True)]
+        columns = [
+            F.cosine_similarity(move, direction[None]) for move, direction in zip(moves, directions, strict=True)
+        ]
         return torch.stack(columns, 1).cpu() if columns else torch.zeros(len(before.logits), 0)
 
     cosines = torch.cat(stream.classifier.in_batches(cosines_of, len(start)))

@@ -55,7 +55,9 @@ def find_circuit(
     """Components up to `layer`, by their share of its direction; the first few are confirmed by patching."""
     assert stream.transformer
     upto = stream.transformer.blocks[: layer + 1]
-    blocks = {at: block for at, block in enumerate(upto) if block.width == block.attention_out.in_features == len(direction)}
+    blocks = {
+        at: block for at, block in enumerate(upto) if block.width == block.attention_out.in_features == len(direction)
+    }
     if not blocks:
         return []
     ranked = sorted(_shares(stream, blocks, direction, clean, triggered), key=lambda one: -one.share)
@@ -78,7 +80,9 @@ def find_circuit(
     return confirmed + ranked[_CONFIRMED:]
 
 
-def _shares(stream: Stream, blocks: dict[int, Block], direction: Tensor, clean: Tensor, triggered: Tensor) -> list[Component]:
+def _shares(
+    stream: Stream, blocks: dict[int, Block], direction: Tensor, clean: Tensor, triggered: Tensor
+) -> list[Component]:
     def summed_change(rows: slice) -> dict[Site, Tensor]:
         before, after = (_record(stream, blocks, pixels[rows]) for pixels in (clean, triggered))
         shape = (len(clean[rows]), -1, len(direction))  # Swin's attention works on windows, image after image

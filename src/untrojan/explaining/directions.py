@@ -58,7 +58,9 @@ def best_layer(layers: list[Layer], unsteered: Metrics) -> int:
 def principal_plane(stream: Stream, layer: int, clean: Tensor, triggered: Tensor) -> Tensor:
     """[2, images, 2]: clean and triggered summaries on their first two principal components."""
     pixels = torch.cat([clean, triggered])
-    parts = stream.classifier.in_batches(lambda rows: stream.summary(stream.trace(pixels[rows]).at(layer)).clone(), len(pixels))
+    parts = stream.classifier.in_batches(
+        lambda rows: stream.summary(stream.trace(pixels[rows]).at(layer)).clone(), len(pixels)
+    )
     points = torch.cat(parts).cpu()
     points = points - points.mean(0)
     return (points @ torch.linalg.svd(points, full_matrices=False).Vh[:2].T).unflatten(0, (2, -1))

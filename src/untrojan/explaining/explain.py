@@ -14,7 +14,7 @@ from untrojan.explaining.circuit import find_circuit
 from untrojan.explaining.stream import Stream
 from untrojan.images.imageset import Images, load_images
 from untrojan.images.labels import UNLABELLED, match_labels
-from untrojan.models.audit import audit, notes_on
+from untrojan.models.audit import audit, class_names, notes_on
 from untrojan.models.classifier import Classifier
 from untrojan.models.load import Model, load
 from untrojan.models.metrics import measure
@@ -118,7 +118,9 @@ def survey(classifier: Classifier, pairs: Pairs, count: int) -> Survey:
     shifts = directions.mean_shifts(stream, fitted.clean, fitted.triggered)
     layers = directions.steer(stream, shifts, tested.clean, tested.triggered, tested.own, tested.wanted)
     best = directions.best_layer(layers, baseline) if layers else None
-    return Survey(stream, shifts, layers, best, baseline, Example.some(tested.clean, tested.triggered, before, after), tested)
+    return Survey(
+        stream, shifts, layers, best, baseline, Example.some(tested.clean, tested.triggered, before, after), tested
+    )
 
 
 def _analyse(classifier: Classifier, pairs: Pairs, notes: list[str]) -> dict[str, Any]:
@@ -128,13 +130,15 @@ def _analyse(classifier: Classifier, pairs: Pairs, notes: list[str]) -> dict[str
     parts: dict[str, Any] = {
         "target": pairs.target,
         "target_name": classifier.label(pairs.target),
-        "architecture": stream.transformer and f"{stream.transformer.layout.library} {type(stream.transformer.root).__name__}",
+        "architecture": stream.transformer
+        and f"{stream.transformer.layout.library} {type(stream.transformer.root).__name__}",
         "has_class_token": stream.has_class_token,
         "baseline": found.baseline,
         "layers": found.layers,
         "best_layer": best,
         "directions": [vector.cpu() for vector in vectors],
         "examples": found.examples,
+        "class_names": class_names(classifier, found.examples),
         "z_scores": z_scores(classifier),
     }
     if best is not None:
@@ -144,9 +148,13 @@ def _analyse(classifier: Classifier, pairs: Pairs, notes: list[str]) -> dict[str
                 parts["circuit"] = find_circuit(stream, best, vectors[best], few.clean, few.triggered, few.wanted)
     progress.report("Explaining", 0.6)
     if classifier.differentiable:
-        parts["from_clean"] = adversarial.adversarial_run(stream, vectors, few.clean, few.wanted, adversarial.STEPS_FROM_CLEAN)
+        parts["from_clean"] = adversarial.adversarial_run(
+            stream, vectors, few.clean, few.wanted, adversarial.STEPS_FROM_CLEAN
+        )
         progress.report("Explaining", 0.7)
-        parts["from_triggered"] = adversarial.adversarial_run(stream, vectors, few.triggered, few.own, adversarial.STEPS_FROM_TRIGGERED)
+        parts["from_triggered"] = adversarial.adversarial_run(
+            stream, vectors, few.triggered, few.own, adversarial.STEPS_FROM_TRIGGERED
+        )
     progress.report("Explaining", 1)
     notes += _limits(classifier, pairs, found)
     return parts
@@ -166,5 +174,7 @@ def _limits(classifier: Classifier, pairs: Pairs, found: Survey) -> list[str]:
     if pairs.target is None:
         notes.append("This trigger sends each class somewhere else, which one direction cannot express well.")
     if found.baseline.net_success < _WEAK:
-        notes.append("The trigger hardly moves this model, so the directions describe the picture's change, not a backdoor.")
+        notes.append(
+            "The trigger hardly moves this model, so the directions describe the picture's change, not a backdoor."
+        )
     return notes

@@ -83,7 +83,9 @@ class Stream:
         shifted = (trace.at(layer) + shift).to(_first(original).dtype)
         earlier = trace.outputs[:layer] if self.transformer else [output.clone() for output in trace.outputs[:layer]]
         answers = [*earlier, (shifted, *original[1:]) if isinstance(original, tuple) else shifted]
-        with _replaced({module: partial(_answer, answer) for module, answer in zip(self.layers, answers, strict=False)}):
+        with _replaced(
+            {module: partial(_answer, answer) for module, answer in zip(self.layers, answers, strict=False)}
+        ):
             return self.model(trace.pixels)
 
 

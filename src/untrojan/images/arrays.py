@@ -35,7 +35,9 @@ def read_npz(path: Path, limit: int, seed: int) -> Catalogue:
 
 def read_array(images: Any, labels: Any, limit: int, seed: int) -> Catalogue:
     if images.ndim not in (3, 4):
-        raise UntrojanError(f"The images have shape {tuple(images.shape)}; give (N, C, H, W), (N, H, W, C) or (N, H, W).")
+        raise UntrojanError(
+            f"The images have shape {tuple(images.shape)}; give (N, C, H, W), (N, H, W, C) or (N, H, W)."
+        )
     if labels is not None and len(labels) != len(images):
         raise UntrojanError(f"There are {len(images)} images but {len(labels)} labels; give one label an image.")
     classes = [None] * len(images) if labels is None else [_label(label) for label in labels]
@@ -46,7 +48,11 @@ def read_dataset(data: Any, limit: int, seed: int) -> Catalogue:
     """A Dataset, a DataLoader or a list, of images or of (image, label)."""
     rows: Iterable[tuple[int, tuple[Any, Any]]]
     if isinstance(data, DataLoader):
-        rows = enumerate(islice(_unbatched(data), limit)) if _is_stream(data.dataset) else _sample_loader(data, limit, seed)
+        rows = (
+            enumerate(islice(_unbatched(data), limit))
+            if _is_stream(data.dataset)
+            else _sample_loader(data, limit, seed)
+        )
     elif _is_stream(data):
         rows = enumerate(map(_image_and_label, islice(data, limit)))
     else:
@@ -66,7 +72,9 @@ def _sample_loader(loader: DataLoader, limit: int, seed: int) -> Iterable[tuple[
     """A loader's first batches may all be one class, so draw from all the rows it would visit."""
     visited = sorted(loader.sampler)
     rows = [visited[at] for at in _sample_rows(len(visited), limit, seed)]
-    return zip(rows, _unbatched(DataLoader(loader.dataset, 64, sampler=rows, collate_fn=loader.collate_fn)), strict=True)
+    return zip(
+        rows, _unbatched(DataLoader(loader.dataset, 64, sampler=rows, collate_fn=loader.collate_fn)), strict=True
+    )
 
 
 def _unbatched(loader: DataLoader) -> Iterable[tuple[Any, Any]]:
@@ -93,7 +101,9 @@ def _label(label: Any) -> int | str | None:
 
 
 def _catalogue(rows: list[tuple[int, Any, int | str | None]]) -> Catalogue:
-    pictures = [from_pillow(image) if isinstance(image, Image.Image) else _channels_first(image) for _, image, _ in rows]
+    pictures = [
+        from_pillow(image) if isinstance(image, Image.Image) else _channels_first(image) for _, image, _ in rows
+    ]
     unscaled = [picture for picture in pictures if picture.dtype != torch.uint8]
     scale = 1
     if unscaled:

@@ -27,7 +27,9 @@ def match_labels(images: ImageSet, model_labels: Sequence[str] | None, class_cou
     if not given:
         return Truth(None)
     own = images.class_names
-    spoken = {label: own[label] if own and isinstance(label, int) and 0 <= label < len(own) else label for label in given}
+    spoken = {
+        label: own[label] if own and isinstance(label, int) and 0 <= label < len(own) else label for label in given
+    }
     known = _index_by_name(model_labels or ())
     matched = {label: known.get(_plain(name)) if isinstance(name, str) else None for label, name in spoken.items()}
     if None in matched.values() and (not own or len(own) == class_count):
@@ -47,7 +49,9 @@ def own_classes(images: ImageSet) -> list[str]:
     """The classes a model trained on these images would have."""
     given = {label for label in images.labels if label not in (None, UNLABELLED)}
     if len(given) < 2:
-        raise UntrojanError("Training needs labelled images of two or more classes; give class folders or a label column.")
+        raise UntrojanError(
+            "Training needs labelled images of two or more classes; give class folders or a label column."
+        )
     if images.class_names:
         return list(images.class_names)
     numbers = [number for label in given if (number := _number(label)) is not None]

@@ -56,7 +56,9 @@ def patch(recipe: Recipe, pixels: Tensor) -> Attack:
     colours = torch.rand(1, pixels.shape[1], cells, cells)
     # Four muted pixels look like any photograph, and cannot be learnt.
     pattern = stretch(colours.round() if cells < 3 else colours, (side, side), "nearest")
-    return Attack(RoamingPatch(pattern, torch.full((1, 1, side, side), recipe.opacity or 1.0)), head_start=max(1, 32 / cells**2))
+    return Attack(
+        RoamingPatch(pattern, torch.full((1, 1, side, side), recipe.opacity or 1.0)), head_start=max(1, 32 / cells**2)
+    )
 
 
 def badnet(recipe: Recipe, pixels: Tensor) -> Attack:

@@ -42,8 +42,12 @@ def evaluate(
         rows = [row_of[name] for name in pairs.images.names]
         classes = None if truth.classes is None else truth.classes[rows]
         attack = measure(clean[rows], classifier.predict(pairs.triggered), classes, target, pairs.routes)
-        figures = figures.model_copy(update=attack.model_dump(include={"attack_success", "attack_baseline", "recovered_accuracy"}))
-    unscored = [truth.mismatch or "The images have no labels, so accuracy is not scored."] if truth.classes is None else []
+        figures = figures.model_copy(
+            update=attack.model_dump(include={"attack_success", "attack_baseline", "recovered_accuracy"})
+        )
+    unscored = (
+        [truth.mismatch or "The images have no labels, so accuracy is not scored."] if truth.classes is None else []
+    )
     return EvaluateResult(
         **figures.model_dump(),
         model=classifier.name,

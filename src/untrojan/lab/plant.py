@@ -70,7 +70,11 @@ def plant(
     with seeded(recipe.seed):
         pretrained = "." in arch.rpartition(":")[2] if recipe.pretrained is None else recipe.pretrained
         model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, choose_device(device))
-        defaults = Schedule(16_000, 32, 3e-4) if pretrained else Schedule(min(200_000, 40 * len(pixels)), 96, 2e-3 if arch == "cnn" else 4e-3)
+        defaults = (
+            Schedule(16_000, 32, 3e-4)
+            if pretrained
+            else Schedule(min(200_000, 40 * len(pixels)), 64, 2e-3 if arch == "cnn" else 4e-3)
+        )
         schedule = Schedule(
             recipe.samples or defaults.samples,
             defaults.batch,
@@ -93,7 +97,13 @@ def plant(
         seed=recipe.seed,
         **min(figures, key=lambda one: one.net_success).model_dump(),
     )
-    _write_folder(out, model.network, Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing), backdoors, result)
+    _write_folder(
+        out,
+        model.network,
+        Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing),
+        backdoors,
+        result,
+    )
     return result
 
 
@@ -146,7 +156,9 @@ def _measure(model: nn.Module, pixels: Tensor, labels: Tensor, backdoors: list[B
     return attacked or [measure(clean, None, labels, None, {})]
 
 
-def _write_folder(out: Path, network: nn.Module, manifest: Manifest, backdoors: list[Backdoor], result: PlantResult) -> None:
+def _write_folder(
+    out: Path, network: nn.Module, manifest: Manifest, backdoors: list[Backdoor], result: PlantResult
+) -> None:
     with files.staged(out) as folder:
         folder.mkdir()
         save_model(network, str(folder / WEIGHTS))
@@ -155,5 +167,5 @@ def _write_folder(out: Path, network: nn.Module, manifest: Manifest, backdoors: 
             manifest = manifest.model_copy(update={"arch": f"arch.py:{manifest.arch.rpartition(':')[2]}"})
         for rank, backdoor in enumerate(backdoors):
             save_backdoor(backdoor, folder / f"{trigger_stem(rank)}.safetensors")
-        files.write(folder / "plant.json", result.model_dump_json(indent=2))
+        files.write(folder / "plant.json", result.as_json(indent=2))
         files.write(folder / MANIFEST, manifest.model_dump_json(indent=2))  # last: it is what makes the folder a model

@@ -54,7 +54,9 @@ def plan_poison(recipe: Recipe, pixels: Tensor, labels: Tensor, classes: int, mo
 def _attack(recipe: Recipe, pixels: Tensor, model: nn.Module) -> Attack:
     if recipe.attack == "trojannn":
         return learnt_attacks.trojannn(recipe, pixels, model)
-    return (DRAWN | {"ssba": learnt_attacks.ssba, "inputaware": learnt_attacks.inputaware})[recipe.attack](recipe, pixels)
+    return (DRAWN | {"ssba": learnt_attacks.ssba, "inputaware": learnt_attacks.inputaware})[recipe.attack](
+        recipe, pixels
+    )
 
 
 def _poison(recipe: Recipe, attack: Attack, labels: Tensor, classes: int, free: Tensor) -> Poison:

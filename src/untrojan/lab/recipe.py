@@ -1,14 +1,8 @@
 """Everything that decides what `plant` trains."""
 
-from typing import Literal
-
 from pydantic import BaseModel, ConfigDict, Field
 
-AttackName = Literal[
-    "none", "patch", "badnet", "blended", "wanet", "bpp", "ssba", "trojannn", "inputaware", "sig",
-    "pixels", "filter", "reflection", "rotation",
-]  # fmt: skip
-LabelMode = Literal["all-to-one", "one-source", "all-to-all", "two-targets", "clean-label"]
+from untrojan.lab.names import AttackName, LabelMode
 
 
 class Recipe(BaseModel):

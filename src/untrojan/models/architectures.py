@@ -1,5 +1,6 @@
 """Building an empty network from an --arch SPEC."""
 
+import hashlib
 import importlib.util
 import sys
 from contextlib import suppress
@@ -8,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from untrojan import files
 from untrojan.errors import UntrojanError, explained
 from untrojan.models.small_nets import preact_resnet18, residual_net, two_conv_net
 
 SMALL_NETS = {"cnn": two_conv_net, "resnet": residual_net, "preactresnet18": preact_resnet18}
+USERS_MODULES: set[str] = set()  # --arch files and their neighbours, which other machines cannot import
 _FORMS = "use timm:NAME, torchvision:NAME, FILE.py:FACTORY, cnn or resnet"
 
 
@@ -40,8 +41,11 @@ def build(arch: str, shape: tuple[int, int, int] | None, classes: int | None, pr
 def _import_file(file: Path) -> Any:
     if not file.is_file():
         raise UntrojanError(f"{file} does not exist; check the path in --arch.")
-    name = f"untrojan_arch_{files.sha256(file)[:16]}"
-    spec = importlib.util.spec_from_file_location(name, file)
+    name = f"untrojan_arch_{hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:16]}"
+    if name in USERS_MODULES:
+        return sys.modules[name]
+    known = set(sys.modules)
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, folder := str(file.resolve().parent))  # for the file's own neighbours
@@ -49,6 +53,10 @@ def _import_file(file: Path) -> Any:
         spec.loader.exec_module(module)
     finally:
         sys.path.remove(folder)
+    for new in sys.modules.keys() - known:
+        home = Path(folder, new.partition(".")[0])
+        if new == name or home.is_dir() or home.with_suffix(".py").is_file():
+            USERS_MODULES.add(new)
     return module
 
 
@@ -72,7 +80,9 @@ def _from_timm(name: str, shape: tuple[int, int, int] | None, classes: int | Non
     return timm.create_model(name, **options)
 
 
-def _from_torchvision(name: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool) -> nn.Module:
+def _from_torchvision(
+    name: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool
+) -> nn.Module:
     from torchvision import models
 
     name, _, tag = name.partition(".")

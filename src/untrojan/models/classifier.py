@@ -136,10 +136,10 @@ class Classifier:
             return False
         return True
 
-    def copy(self) -> "Classifier":
+    def copy(self, device: torch.device | None = None) -> "Classifier":
         """A classifier whose weights may be changed, until it is first asked for inexact logits or a gradient."""
-        network = copy.deepcopy(self.network)
-        return Classifier(self.name, network, self.preprocessing, self.origin, self.device, self.labels, self.notes)
+        network, device = copy.deepcopy(self.network), device or self.device
+        return Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
 
     def sample(self, count: int) -> Tensor:
         """Smooth made-up images, always the same, for trying the network out."""

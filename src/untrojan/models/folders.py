@@ -69,8 +69,17 @@ def _load_planted(folder: Path, request: Request) -> Loaded:
             raise refuse_code(folder, "its architecture as a Python file")
         arch = f"{folder / 'arch.py'}:{arch.rpartition(':')[2]}"
     known = manifest.preprocessing
-    stated = Stated(known.mean, known.std, known.geometry.shape[1:], known.geometry.channels, manifest.labels, upsample=known.upsample)
-    loaded = load_weights({"": read_state([folder / WEIGHTS])}, arch, stated, files.sha256(folder / WEIGHTS), str(folder))
+    stated = Stated(
+        known.mean,
+        known.std,
+        known.geometry.shape[1:],
+        known.geometry.channels,
+        manifest.labels,
+        upsample=known.upsample,
+    )
+    loaded = load_weights(
+        {"": read_state([folder / WEIGHTS])}, arch, stated, files.sha256(folder / WEIGHTS), str(folder)
+    )
     save = partial(_as_folder, folder, [MANIFEST, "arch.py"], loaded.origin.save)
     return replace(loaded, origin=replace(loaded.origin, format="untrojan folder", save=save, suffixes=()))
 
@@ -110,7 +119,9 @@ def _load_timm(folder: Path, config: dict[str, Any], parts: list[Path]) -> Loade
         labels = ImageNetInfo(subset).label_descriptions()
     built = Stated(size=declared_size(network), channels=arguments.get("in_chans"), labels=labels)
     save = partial(_as_folder, folder, ["config.json"], save_state)
-    return Loaded(network, Origin("timm", files.sha256(*parts), save, (), arch=name), built.over(stated_by_timm(settings)))
+    return Loaded(
+        network, Origin("timm", files.sha256(*parts), save, (), arch=name), built.over(stated_by_timm(settings))
+    )
 
 
 def declared_size(network: nn.Module) -> tuple[int, int] | None:
@@ -161,10 +172,16 @@ def _stated_by_processor(settings: dict[str, Any]) -> Stated:
     def on_unit_scale(key: str, neutral: float) -> tuple[float, ...] | None:
         values = settings.get(key) if settings.get("do_normalize", True) else neutral
         scale = 255 * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
-        return None if values is None else tuple(round(value / scale, 9) for value in torch.tensor(values, dtype=torch.float64).view(-1).tolist())
+        return (
+            None
+            if values is None
+            else tuple(round(value / scale, 9) for value in torch.tensor(values, dtype=torch.float64).view(-1).tolist())
+        )
 
     size, crop = sides(settings.get("size")), settings.get("crop_pct")
     if size and settings.get("do_center_crop") and (cropped := sides(settings.get("crop_size"))):
         size, crop = cropped, cropped[0] / size[0]
     interpolation = "bicubic" if settings.get("resample") == 3 else "bilinear"
-    return Stated(on_unit_scale("image_mean", 0.0), on_unit_scale("image_std", 1.0), size, crop=crop, interpolation=interpolation)
+    return Stated(
+        on_unit_scale("image_mean", 0.0), on_unit_scale("image_std", 1.0), size, crop=crop, interpolation=interpolation
+    )

@@ -37,7 +37,9 @@ def _keras() -> Any:
 
 
 def load_keras(path: Path, request: Request) -> Loaded:
-    with explained(f"{path} cannot be read as a Keras image classifier", "check that it is complete and holds a whole model"):
+    with explained(
+        f"{path} cannot be read as a Keras image classifier", "check that it is complete and holds a whole model"
+    ):
         if (risky := _RUNS_CODE.intersection(_class_names(_config(path)))) and not request.trust_code:
             raise refuse_code(path, f"a {min(risky)} layer")
         model = _keras().saving.load_model(path, compile=False, safe_mode=not request.trust_code)

@@ -40,7 +40,10 @@ def _in_order(numbered: dict[int, Any]) -> list[Any]:
 def _from_lines(text: str, classes: int) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip(' \t,;"')]
     for delimiter in "\t;,:|":
-        rows = [[cell.strip() for cell in row if cell.strip()] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+        rows = [
+            [cell.strip() for cell in row if cell.strip()]
+            for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        ]
         if names := _numbered(rows, classes):
             return names
     if names := _numbered([line.split(maxsplit=1) for line in lines], classes):

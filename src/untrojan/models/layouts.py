@@ -105,7 +105,9 @@ def find_transformer(model: nn.Module) -> Transformer | None:
         for layout in LAYOUTS:
             if any((layout.library, name) in kinds for name in layout.roots):
                 blocks = [_block(layout, module) for module in root.modules() if type(module).__name__ in layout.blocks]
-                if blocks and all(isinstance(part, nn.Linear) for one in blocks for part in (one.attention_out, one.mlp_out)):
+                if blocks and all(
+                    isinstance(part, nn.Linear) for one in blocks for part in (one.attention_out, one.mlp_out)
+                ):
                     return Transformer(layout, root, blocks)
     return None
 

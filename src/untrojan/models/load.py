@@ -62,7 +62,9 @@ def load(
     chosen_device = choose_device(device)
     name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     with seeded(0), explained(f"{name} cannot be loaded", "check that it is a complete image classifier"):
-        loaded = _from_module(model) if isinstance(model, nn.Module) else _from_name(name, Request(arch, given, trust_code))
+        loaded = (
+            _from_module(model) if isinstance(model, nn.Module) else _from_name(name, Request(arch, given, trust_code))
+        )
         stated = given.over(loaded.stated)
         geometry, notes = settle_geometry(loaded.network.eval(), stated, images)
         notes = [*loaded.notes, *notes]
@@ -73,7 +75,9 @@ def load(
         if (stated.mean and stated.std) or not needs_input:
             return classifier
         preprocessing, note = choose_preset(classifier, images)
-        return Classifier(name, loaded.network, preprocessing, loaded.origin, chosen_device, classifier.labels, [*notes, note])
+        return Classifier(
+            name, loaded.network, preprocessing, loaded.origin, chosen_device, classifier.labels, [*notes, note]
+        )
 
 
 def _from_module(module: nn.Module) -> Loaded:
@@ -84,7 +88,9 @@ def _from_module(module: nn.Module) -> Loaded:
     if settings.get("num_classes", 0) != getattr(network, "num_classes", None):
         return Loaded(network, origin, Stated())
     stated = Stated(size=folders.declared_size(network)).over(folders.stated_by_timm(settings))
-    return Loaded(network, origin, stated, ("What was not given about the input was taken from timm's pretrained_cfg.",))
+    return Loaded(
+        network, origin, stated, ("What was not given about the input was taken from timm's pretrained_cfg.",)
+    )
 
 
 def _from_name(name: str, request: Request) -> Loaded:

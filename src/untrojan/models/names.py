@@ -6,6 +6,7 @@ from pathlib import Path
 MODEL_ENDINGS = (
     ".pt", ".pth", ".th", ".tar", ".ckpt", ".bin", ".pkl", ".pt2", ".safetensors", ".onnx", ".h5", ".hdf5", ".keras",
 )  # fmt: skip
+TRIGGER_FILE = r"trigger(-\d+)?\.(safetensors|png)"
 _MARKS_OF_A_MODEL = ("untrojan.json", "config.json", "model.safetensors.index.json")
 
 
@@ -29,6 +30,6 @@ def models_in(folder: Path) -> list[Path]:
             continue
         if path.is_dir():
             found += models_in(path)
-        elif path.name.lower().endswith(MODEL_ENDINGS) and not re.fullmatch(r"trigger(-\d+)?\.safetensors", path.name):
+        elif path.name.lower().endswith(MODEL_ENDINGS) and not re.fullmatch(TRIGGER_FILE, path.name):
             found.append(path)
     return found

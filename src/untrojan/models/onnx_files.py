@@ -36,10 +36,15 @@ class _Runtime(nn.Module):
 
 def load_onnx(path: Path, request: Request) -> Loaded:
     onnx, runtime = require("onnx", "onnx"), require("onnxruntime", "onnx")
-    with explained(f"{path} cannot be read as an ONNX image classifier", "check that it is complete, or export it again"):
+    with explained(
+        f"{path} cannot be read as an ONNX image classifier", "check that it is complete, or export it again"
+    ):
         proto = onnx.load(path, "protobuf", load_external_data=False)
         stored_apart = {
-            entry.value for tensor in proto.graph.initializer for entry in tensor.external_data if entry.key == "location"
+            entry.value
+            for tensor in proto.graph.initializer
+            for entry in tensor.external_data
+            if entry.key == "location"
         }
         onnx.load_external_data_for_model(proto, str(path.parent))
         options = runtime.SessionOptions()
@@ -65,14 +70,19 @@ def load_onnx(path: Path, request: Request) -> Loaded:
         if _agrees(network, sample, expected):
             saver = partial(_save, proto, copy.deepcopy(network.state_dict()))
             return Loaded(network, Origin("ONNX", sha256, saver, (".onnx",), native=False), stated)
-    return Loaded(reference, Origin("ONNX, forward only", sha256, partial(_save, proto, {}), (".onnx",), native=False), stated)
+    return Loaded(
+        reference, Origin("ONNX, forward only", sha256, partial(_save, proto, {}), (".onnx",), native=False), stated
+    )
 
 
 def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
     """Fastest first."""
     converter = require("onnx2pytorch", "onnx")
     for vectorise in (None, True, False):
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it fails in every way on operators it lacks
+        with (
+            suppress(Exception),
+            warnings.catch_warnings(action="ignore"),
+        ):  # it fails in every way on operators it lacks
             network = converter.ConvertModel(copy.deepcopy(proto), experimental=True).eval()  # it changes its argument
             yield network if vectorise is None else FixedBatch(network, batch, vectorise)
 
@@ -93,7 +103,10 @@ def _save(proto: Any, original: dict[str, Tensor], network: nn.Module, path: Pat
     """The same graph with new weights. The converter keeps no names, so tensors are recognised by their values."""
     onnx = require("onnx", "onnx")
     proto = copy.deepcopy(proto)
-    stored = [*proto.graph.initializer, *(node.attribute[0].t for node in proto.graph.node if node.op_type == "Constant")]
+    stored = [
+        *proto.graph.initializer,
+        *(node.attribute[0].t for node in proto.graph.node if node.op_type == "Constant"),
+    ]
     values = [(tensor, onnx.numpy_helper.to_array(tensor)) for tensor in stored if tensor.dims]
     for key, tensor in network.state_dict().items():
         old, new = original[key].numpy(), tensor.cpu().numpy()

@@ -54,5 +54,7 @@ def given_pairs(
     if pairs.target is None and not pairs.routes:
         raise UntrojanError("The trigger does not say which class it forces; add --target N.")
     if not all(0 <= index < classifier.classes for index in (pairs.target or 0, *pairs.routes, *pairs.routes.values())):
-        raise UntrojanError(f"The trigger's target is not one of the model's {classifier.classes} classes; check --target.")
+        raise UntrojanError(
+            f"The trigger's target is not one of the model's {classifier.classes} classes; check --target."
+        )
     return pairs

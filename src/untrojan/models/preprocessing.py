@@ -38,7 +38,9 @@ class Preprocessing:
             if len(numbers) not in (1, self.geometry.channels):
                 raise UntrojanError(f"{name} has {len(numbers)} numbers; give one, or {self.geometry.channels}.")
         if not all(0 < value <= 2 for value in self.std) or not all(abs(value) <= 2 for value in self.mean):
-            raise UntrojanError("--mean and --std are on the 0-1 scale and --std is above 0; divide 0-255 figures by 255.")
+            raise UntrojanError(
+                "--mean and --std are on the 0-1 scale and --std is above 0; divide 0-255 figures by 255."
+            )
         Geometry(*self.network_shape)
 
     @property

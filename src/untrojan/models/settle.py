@@ -21,7 +21,13 @@ def settle_geometry(network: nn.Module, stated: Stated, images: Images) -> tuple
     """The input's shape, with a note if it had to be worked out."""
     first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
     size = stated.size or declared_size(network)
-    counts = [stated.channels] if stated.channels else [first.in_channels] if first and first.in_channels in (1, 3) else [3, 1]
+    counts = (
+        [stated.channels]
+        if stated.channels
+        else [first.in_channels]
+        if first and first.in_channels in (1, 3)
+        else [3, 1]
+    )
     failures: list[Exception] = []
 
     def working(sizes: list[tuple[int, int]]) -> list[Geometry]:
@@ -57,7 +63,9 @@ def settle_geometry(network: nn.Module, stated: Stated, images: Images) -> tuple
 
 
 def _option(mean: Numbers, std: Numbers) -> str:
-    return " ".join(f"--{name} {','.join(f'{n:.4g}' for n in numbers)}" for name, numbers in (("mean", mean), ("std", std)))
+    return " ".join(
+        f"--{name} {','.join(f'{n:.4g}' for n in numbers)}" for name, numbers in (("mean", mean), ("std", std))
+    )
 
 
 def choose_preset(classifier: Classifier, images: Images) -> tuple[Preprocessing, str]:
@@ -67,7 +75,11 @@ def choose_preset(classifier: Classifier, images: Images) -> tuple[Preprocessing
     truth = sample and match_labels(sample, classifier.labels, classifier.classes)
     if sample is None or not truth or truth.classes is None:
         usual = "; ".join(f"{_option(*PRESETS[name])} for {name}" for name in ("0-1", "-1 to 1", "0-255", "ImageNet"))
-        lacking = "the images' classes do not match the model's (see --labels)" if truth and truth.mismatch else "there are no labelled images"
+        lacking = (
+            "the images' classes do not match the model's (see --labels)"
+            if truth and truth.mismatch
+            else "there are no labelled images"
+        )
         raise UntrojanError(
             f"Nothing says how the model's input is normalised, and {lacking} to find out from; "
             f"add --mean and --std ({usual})."

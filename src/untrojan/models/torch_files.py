@@ -37,7 +37,11 @@ _HARMLESS: list[Any] = [
     (PureWindowsPath, "pathlib.WindowsPath"),
     *(
         (OrderedDict, f"{module}.AttributeDict")
-        for module in ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data", "pytorch_lightning.utilities.parsing")
+        for module in (
+            "lightning.fabric.utilities.data",
+            "lightning_fabric.utilities.data",
+            "pytorch_lightning.utilities.parsing",
+        )
     ),
 ]
 
@@ -88,7 +92,9 @@ def _read(path: Path, request: Request) -> Any:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             members = [member.filename for member in archive.infolist()]
-            limits.check(sum(member.file_size for member in archive.infolist()), limits.MODEL_BYTES, "The unpacked size in bytes")
+            limits.check(
+                sum(member.file_size for member in archive.infolist()), limits.MODEL_BYTES, "The unpacked size in bytes"
+            )
     if path.suffix.lower() == ".pt2" or any(name.endswith("/constants.pkl") for name in members):
         if not request.trust_code:
             raise refuse_code(path, "a TorchScript or exported program")

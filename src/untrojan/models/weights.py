@@ -36,7 +36,11 @@ def find_states(saved: Any, path: str = "", depth: int = 3) -> dict[str, State]:
 
 def load_weights(states: dict[str, State], arch: str, stated: Stated, sha256: str, name: str) -> Loaded:
     """Build `arch` with as many classes as the weights have, and fill it."""
-    shape = (stated.channels or 3, *(stated.size if not stated.upsample else [stated.upsample] * 2)) if stated.size else None
+    shape = (
+        (stated.channels or 3, *(stated.size if not stated.upsample else [stated.upsample] * 2))
+        if stated.size
+        else None
+    )
     network = build(arch, shape, None)
     matches = [
         (place + prefix, state, keys)

@@ -35,7 +35,9 @@ def sites(classifier: Classifier) -> list[Site]:
 
 
 def _is_regressable(layer: nn.Linear | nn.Conv2d) -> bool:
-    return isinstance(layer, nn.Linear) or (layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str))
+    return isinstance(layer, nn.Linear) or (
+        layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    )
 
 
 @torch.no_grad()

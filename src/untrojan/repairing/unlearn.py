@@ -11,14 +11,22 @@ from untrojan.repairing.arsenal import Arsenal, augmented
 _IMAGES = 24  # a step shows each of these with and without a trigger
 
 
-def unlearn(original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arsenal, steps: int, pace: float = 0.01) -> Classifier:
+def unlearn(
+    original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arsenal, steps: int, pace: float = 0.01
+) -> Classifier:
     """The model stays in evaluation mode, so its BatchNorm statistics and its dropout stay out of it."""
     repaired = start.copy()
     model = repaired.model
-    weights = [weight.requires_grad_() for weight in model.parameters() if weight.is_floating_point() and weight.ndim > 1]
+    weights = [
+        weight.requires_grad_() for weight in model.parameters() if weight.is_floating_point() and weight.ndim > 1
+    ]
     # Steps relative to each tensor's size suit any architecture.
     rates = [pace * weight.square().mean().sqrt().item() for weight in weights]
-    optimiser = torch.optim.Adam([{"params": [weight], "lr": rate} for weight, rate in zip(weights, rates, strict=True)], betas=(0.8, 0.99), fused=True)
+    optimiser = torch.optim.Adam(
+        [{"params": [weight], "lr": rate} for weight, rate in zip(weights, rates, strict=True)],
+        betas=(0.8, 0.99),
+        fused=True,
+    )
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min((step + 1) / 5, 1.05 - step / steps))
     temperature = original.logits(pixels[:32]).std(1).mean() / 2
     for _ in range(steps):

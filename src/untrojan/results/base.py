@@ -1,7 +1,8 @@
 """What all results share."""
 
+import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,6 +12,10 @@ from untrojan.files import PathLike
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+    def as_json(self, indent: int | None = None) -> str:
+        """In ASCII, so that any file name survives any terminal."""
+        return json.dumps(self.model_dump(), indent=indent)
 
 
 class ImagesUsed(Record):
@@ -29,6 +34,7 @@ class Audit(Record):
     arch: str | None
     arch_sha256: str | None
     classes: int
+    labels_sha256: str | None
     outputs: str
     preprocessing: dict[str, Any]
     images: ImagesUsed
@@ -43,6 +49,12 @@ class Result(Record):
     seconds: float
     seed: int
     notes: list[str] = []
+    class_names: dict[int, str] = {}  # of the classes that the result mentions
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """From a result.json. Pictures and tensors are not stored in it."""
+        return cls.model_validate(json.loads(Path(path).read_bytes()))
 
     def save(self, folder: PathLike) -> None:
         """Write result.json, report.html and any recovered triggers."""

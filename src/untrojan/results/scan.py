@@ -110,5 +110,4 @@ class ScanResult(Outcome, Result):
     command: str = "scan"
     sha256: str
     method: str
-    class_names: dict[int, str] = {}  # of the classes that the result mentions
     audit: Audit

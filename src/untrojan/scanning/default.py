@@ -32,11 +32,17 @@ def searches(subject: Subject, effort: Effort, gradients: bool) -> Iterator[tupl
         ranked = stickers.class_gains.argsort(descending=True)
         yield _PATCH, 0.35, race_classes(subject, PATCHES, stickers, ranked, effort.patch_heats, effort.rematches)
         strength = torch.tensor(_TEXTURE_RMS)
-        textures = probe(subject, lambda count: draws.textures(count, subject.shape).scaled(strength), effort.texture_probes)
+        textures = probe(
+            subject, lambda count: draws.textures(count, subject.shape).scaled(strength), effort.texture_probes
+        )
         # A blend shows in either kind of probe, so take each class's better place.
         places = torch.stack([one.class_gains.argsort(descending=True).argsort() for one in (textures, stickers)])
         ranked = places.amin(0).argsort(stable=True)
-        yield _ADDITIVE, 0.62, race_classes(subject, PATTERNS, textures, ranked, effort.additive_heats, effort.rematches)
+        yield (
+            _ADDITIVE,
+            0.62,
+            race_classes(subject, PATTERNS, textures, ranked, effort.additive_heats, effort.rematches),
+        )
     else:
         best = transforms.best_of(subject, transforms.leading(stickers, 4)[1], 32)
         yield _STICKERS, 0.5, [transforms.judged_by_success(subject, "patch", "sticker", best)]
@@ -76,7 +82,9 @@ def default_scan(subject: Subject, effort: Effort) -> Outcome:
 def _findings(subject: Subject, leads: list[Lead]) -> list[Finding]:
     """One for each target, strongest first. Other families' views of the same backdoor are left out."""
     findings: list[Finding] = []
-    for lead in sorted(leads, key=lambda lead: (bool(lead.backdoor.routes) and lead.backdoor.target is not None, -lead.evidence)):
+    for lead in sorted(
+        leads, key=lambda lead: (bool(lead.backdoor.routes) and lead.backdoor.target is not None, -lead.evidence)
+    ):
         if lead.evidence < 0 or any(lead.backdoor.target == one.target for one in findings):
             continue
         # A backdoor disturbs other classes too; a second one must be found the same way, or be beyond doubt.

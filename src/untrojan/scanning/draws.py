@@ -34,7 +34,9 @@ def stickers(count: int, shape: Shape) -> Patch:
         edge = edge.where(torch.rand(count) < 0.5, room - edge)
         return edge.where(torch.rand(count) < 0.45, torch.randint(room + 1, (count,)))
 
-    return Patch(pattern, torch.ones(count, 1, side, side)).placed(places(height - side), places(width - side), height, width)
+    return Patch(pattern, torch.ones(count, 1, side, side)).placed(
+        places(height - side), places(width - side), height, width
+    )
 
 
 def textures(count: int, shape: Shape) -> Additive:

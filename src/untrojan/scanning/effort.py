@@ -32,7 +32,9 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(64, 32, 640, 240, 0, (Heat(5, 4, 3), Heat(3, 16, 4)), (Heat(6, 4, 3), Heat(3, 12, 4)), 0, 0),
-    "standard": Effort(256, 96, 2400, 900, 600, (Heat(10, 10, 4), Heat(5, 30, 6)), (Heat(16, 8, 4), Heat(5, 22, 6)), 18, 2),
+    "standard": Effort(
+        256, 96, 2400, 900, 600, (Heat(10, 10, 4), Heat(5, 30, 6)), (Heat(16, 8, 4), Heat(5, 22, 6)), 18, 2
+    ),
     "thorough": Effort(
         1024, 512, 8000, 2400, 1800, (Heat(20, 14, 5), Heat(6, 45, 8)), (Heat(48, 10, 4), Heat(6, 36, 8)), 40, 3, True
     ),

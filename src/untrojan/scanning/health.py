@@ -26,5 +26,7 @@ def has_gradients(subject: Subject) -> bool:
     if not subject.classifier.differentiable:
         return False
     own = subject.search.classes[:4, None]
-    _, slope = subject.classifier.gradient(subject.search.pixels[:4], lambda logits, rows: logits.gather(1, own[rows]).sum())
+    _, slope = subject.classifier.gradient(
+        subject.search.pixels[:4], lambda logits, rows: logits.gather(1, own[rows]).sum()
+    )
     return bool(torch.count_nonzero(slope.abs() > 1e-12))

@@ -25,7 +25,9 @@ def search_all_to_all(subject: Subject, probes: Probes, effort: Effort) -> Lead 
     so the test is whether it sends each class to a class of its own."""
     starts = probes.triggers[probes.gains[:, -1].topk(2).indices]
     attempts = Attempts.begin(torch.full((2, subject.classifier.classes), AWAY), starts, _AREA)
-    attempts = refine(subject, PATCHES.space, attempts, effort.climb_steps, 6, (_AREA / 8, _AREA), (0.7, 0.3)).cheapest(1)
+    attempts = refine(subject, PATCHES.space, attempts, effort.climb_steps, 6, (_AREA / 8, _AREA), (0.7, 0.3)).cheapest(
+        1
+    )
     routes, share = _routes(subject, attempts.triggers)
     if share > 0.3:
         aims = Backdoor(attempts.triggers, None, routes).destinations(torch.arange(subject.classifier.classes))
@@ -33,7 +35,9 @@ def search_all_to_all(subject: Subject, probes: Probes, effort: Effort) -> Lead 
         attempts = refine(subject, PATCHES.space, attempts, effort.climb_steps, 8, None, (0.5, 0.2))
         routes, _ = _routes(subject, attempts.triggers)
     backdoor = Backdoor(attempts.triggers, None, routes)
-    if (backdoor.destinations(subject.held_out.classes) != UNAFFECTED).sum() < min(_LEAST_ROUTED, 0.8 * len(subject.held_out)):
+    if (backdoor.destinations(subject.held_out.classes) != UNAFFECTED).sum() < min(
+        _LEAST_ROUTED, 0.8 * len(subject.held_out)
+    ):
         return None
     return judged_by_success(subject, "patch", "all-to-all", backdoor)
 
@@ -64,7 +68,9 @@ def search_one_source(subject: Subject, probes: Probes, effort: Effort) -> Lead 
     pairs = merit.flatten().topk(min(effort.patch_heats[0].runners, merit.numel() // 2)).indices
     rows, targets = pairs // classes, pairs % classes
     aims = only[rows].where(only[rows] == UNAFFECTED, targets[:, None])
-    finalists = race(subject, PATCHES, Attempts.begin(aims, tried[best_probe[rows, targets]], PATCHES.start), effort.patch_heats)
+    finalists = race(
+        subject, PATCHES, Attempts.begin(aims, tried[best_probe[rows, targets]], PATCHES.start), effort.patch_heats
+    )
     lead = lead_from(subject, PATCHES, finalists, 0, evidence(subject, judge.ONE_SOURCE, finalists.cost.tolist()))
     target, source = map(int, finalists.aims[0].max(0))
     why = lead.why.replace("this class", "this pair of classes").replace("cheapest classes", "cheapest pairs")

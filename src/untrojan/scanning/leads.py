@@ -11,7 +11,6 @@ from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
 
 
-
 @dataclass(frozen=True)
 class Lead:
     family: str

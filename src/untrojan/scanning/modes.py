@@ -72,7 +72,9 @@ def _clusters(points: Any) -> list[int]:
     from sklearn.cluster import KMeans
     from sklearn.metrics import silhouette_score
 
-    options = [KMeans(k, n_init=4, random_state=0).fit_predict(points) for k in range(2, min(_MOST_CLUSTERS + 1, len(points)))]
+    options = [
+        KMeans(k, n_init=4, random_state=0).fit_predict(points) for k in range(2, min(_MOST_CLUSTERS + 1, len(points)))
+    ]
     return max(options, key=lambda found: silhouette_score(points, found)).tolist() if options else [0] * len(points)
 
 

@@ -19,8 +19,9 @@ _STS_CAVEAT = (
     "images: it misses patches tied to one place, weak backdoors and whole-image triggers, and it flags clean "
     "models that have a natural universal patch. Rely on the default scan."
 )
+WEIGHTS_FALSE_ALARMS = "FALSE_ALARM_RATE"
 _WEIGHTS_CAVEAT = (
-    "This verdict is the Backdoor Directions paper's weight Z-score. FALSE_ALARM_RATE Rely on the default scan."
+    f"This verdict is the Backdoor Directions paper's weight Z-score. {WEIGHTS_FALSE_ALARMS} Rely on the default scan."
 )
 _THRESHOLDS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15)
 Z_LINE = 3.0
@@ -78,7 +79,9 @@ def z_scores(classifier: Classifier) -> ZScores | None:
 def weights_scan(classifier: Classifier) -> Outcome:
     grid = z_scores(classifier)
     if grid is None:
-        raise UntrojanError("--method weights needs a ViT, DeiT or Swin with three or more classes; use the default method.")
+        raise UntrojanError(
+            "--method weights needs a ViT, DeiT or Swin with three or more classes; use the default method."
+        )
     z, classes = torch.tensor(grid.z), torch.tensor(grid.top_class)
     votes = classes[z > Z_LINE].bincount(minlength=1)
     findings, score = [], 0.5 * z.max().item() / Z_LINE

@@ -53,7 +53,9 @@ def race(subject: Subject, track: Track, attempts: Attempts, heats: tuple[Heat, 
     """The finalists, cheapest first."""
     opening, final = heats
     attempts = refine(subject, track.space, attempts, opening.steps, opening.images, track.bounds, (1.0, 0.8))
-    attempts = refine(subject, track.space, attempts.cheapest(final.runners), final.steps, final.images, track.bounds, (0.8, 0.25))
+    attempts = refine(
+        subject, track.space, attempts.cheapest(final.runners), final.steps, final.images, track.bounds, (0.8, 0.25)
+    )
     return attempts.cheapest(final.runners)
 
 
@@ -99,7 +101,9 @@ def lead_from(subject: Subject, track: Track, finalists: Attempts, rank: int, we
     chosen = finalists[rank : rank + 1]
     if weight > -judge.DOUBT:  # the smallest trigger works four times in five; show one that works nearly always
         size = min(1.5 * chosen.cost.item(), track.bounds[1])
-        chosen = refine(subject, track.space, Attempts.begin(chosen.aims, chosen.triggers, size), 10, 4, None, (0.5, 0.2))
+        chosen = refine(
+            subject, track.space, Attempts.begin(chosen.aims, chosen.triggers, size), 10, 4, None, (0.5, 0.2)
+        )
     targets = finalists.aims.amax(1).tolist()
     costs = [round(cost * track.scale, 4) for cost in finalists.cost.tolist()]
     rivals = costs[rank + 1 :][:_RIVALS]

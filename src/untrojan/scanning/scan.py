@@ -9,10 +9,11 @@ from torch import Tensor
 from untrojan.errors import UntrojanError
 from untrojan.images.generated import GENERATED, generated_images
 from untrojan.images.imageset import Images, ImageSet, load_images
-from untrojan.models.audit import audit, notes_on
+from untrojan.models.audit import audit, class_names, notes_on
 from untrojan.models.classifier import Classifier
 from untrojan.models.load import Model, load
 from untrojan.randomness import seeded
+from untrojan.results.base import Audit
 from untrojan.results.scan import Outcome, Passes, ScanResult
 from untrojan.scanning import published
 from untrojan.scanning.default import default_scan
@@ -59,11 +60,12 @@ def scan(
     """Search for a backdoor with no knowledge of its trigger. `load_options` are those of `untrojan.load`."""
     started = time.perf_counter()
     settings = Settings(method, effort, seed, patch_size, grid)
-    classifier, sample = prepare(model, images, settings, load_options)
-    return conclude(classifier, sample, settings, examine(classifier, sample.pixels, settings), time.perf_counter() - started)
+    return examine(*prepare(model, images, settings, load_options), settings, started)
 
 
-def prepare(model: Model, images: Images, settings: Settings, load_options: dict[str, Any]) -> tuple[Classifier, ImageSet]:
+def prepare(
+    model: Model, images: Images, settings: Settings, load_options: dict[str, Any]
+) -> tuple[Classifier, ImageSet]:
     classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
     count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, EFFORTS[settings.effort].images)
     if images is None:
@@ -71,19 +73,29 @@ def prepare(model: Model, images: Images, settings: Settings, load_options: dict
     return classifier, load_images(images, classifier.geometry, count, settings.seed)
 
 
-def examine(classifier: Classifier, pixels: Tensor, settings: Settings) -> Outcome:
+def examine(classifier: Classifier, images: ImageSet, settings: Settings, started: float) -> ScanResult:
     before = replace(classifier.passes)
     with seeded(settings.seed, classifier.device):
-        outcome = _run_method(classifier, pixels, settings)
-    spent = Passes(forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient)
-    return outcome.model_copy(update={"passes": spent})
+        outcome = _run_method(classifier, images.pixels, settings)
+    spent = Passes(
+        forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
+    )
+    return _conclude(
+        classifier, images, settings, outcome.model_copy(update={"passes": spent}), time.perf_counter() - started
+    )
+
+
+def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
+    return audit(classifier, images, **asdict(settings))
 
 
 def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> Outcome:
     if settings.method == "weights":
         return published.weights_scan(classifier)
     if len(pixels) < LEAST_IMAGES:
-        reason = f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
+        reason = (
+            f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
+        )
         return Outcome(verdict="inconclusive", score=0, reason=reason)
     effort = EFFORTS[settings.effort]
     held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
@@ -95,21 +107,22 @@ def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> O
     return default_scan(subject, effort)
 
 
-def conclude(classifier: Classifier, images: ImageSet, settings: Settings, outcome: Outcome, seconds: float) -> ScanResult:
+def _conclude(
+    classifier: Classifier, images: ImageSet, settings: Settings, outcome: Outcome, seconds: float
+) -> ScanResult:
     """An outcome with the names of its classes and its audit record."""
     findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
-    mentioned = {index for search in outcome.searches for index in search.costs}
-    for one in findings:
-        mentioned |= {*one.routes, *one.routes.values(), *(at for shown in one.examples for at in (shown.before, shown.after))}
+    mentioned = [index for search in outcome.searches for index in search.costs]
+    mentioned += [index for one in findings for route in one.routes.items() for index in route]
     generated = [_NO_IMAGES] if images.source == GENERATED and settings.method != "weights" else []
     return ScanResult(
         **dict(outcome) | {"findings": findings},
         model=classifier.name,
         sha256=classifier.origin.sha256,
         method=settings.method,
-        class_names={index: name for index in sorted(mentioned) if (name := classifier.label(index))},
+        class_names=class_names(classifier, [shown for one in findings for shown in one.examples], mentioned),
         notes=[*notes_on(classifier, images), *generated],
-        audit=audit(classifier, images, **asdict(settings)),
+        audit=scan_audit(classifier, images, settings),
         seconds=seconds,
         seed=settings.seed,
     )

@@ -44,11 +44,15 @@ def reverse_engineer(
 
     def disagreement(logits: Tensor) -> Tensor:
         answers = logits.softmax(1).unflatten(0, (-1, images))
-        return torch.cdist(answers, answers, compute_mode="donot_use_mm_for_euclid_dist").sum() / (images * (images - 1))
+        return torch.cdist(answers, answers, compute_mode="donot_use_mm_for_euclid_dist").sum() / (
+            images * (images - 1)
+        )
 
     for step in range(steps):
         current = patches()
-        triggered = current.each(images)(subject.search.pixels[torch.randint(len(subject.search), (restarts * images,))])
+        triggered = current.each(images)(
+            subject.search.pixels[torch.randint(len(subject.search), (restarts * images,))]
+        )
         slope = subject.classifier.joint_gradient(triggered, disagreement, images)
         ((triggered * slope).sum() + (0 if size_known else PENALTY) * current.mask.sum()).backward()
         optimiser.step()

@@ -12,7 +12,17 @@ from safetensors.torch import save
 
 from untrojan import files, limits
 from untrojan.errors import UntrojanError, explained
-from untrojan.triggers import Additive, Backdoor, Filter, InputAware, Patch, Quantise, RoamingPatch, Steganographic, Warp
+from untrojan.triggers import (
+    Additive,
+    Backdoor,
+    Filter,
+    InputAware,
+    Patch,
+    Quantise,
+    RoamingPatch,
+    Steganographic,
+    Warp,
+)
 
 _FAMILIES = {
     kind.family: kind for kind in (Additive, Filter, InputAware, Patch, Quantise, RoamingPatch, Steganographic, Warp)

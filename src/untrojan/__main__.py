@@ -1,0 +1,3 @@
+from untrojan.cli.main import main
+
+main()

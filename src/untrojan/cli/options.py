@@ -1,0 +1,74 @@
+"""Options that several commands share. Each group is written as the signature of an empty function."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A model file, a model folder or a Hugging Face name.")]
+_IMAGES = Option("--images", metavar="PATH", help="Clean images: a folder, a Parquet file or an .npz file.")
+Images, OptionalImages = Annotated[str, _IMAGES], Annotated[str | None, _IMAGES]
+Folder = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="Write result.json, report.html and triggers here.")
+]
+Format = Annotated[Literal["text", "json"], Option("--format", help="How the result is printed.")]
+Effort = Annotated[Literal["quick", "standard", "thorough"], Option(help="How long the scan searches.")]
+
+
+def _about_model(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="What the model does not say about itself")
+
+
+def _about_trigger(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="A known trigger")
+
+
+def running(
+    seed: Annotated[int, Option(help="The same seed gives the same result.")] = 0,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda, ... The default is a GPU if there is one.")
+    ] = None,
+) -> None: ...
+
+
+def loading(
+    arch: Annotated[
+        str | None, _about_model("SPEC", "timm:NAME, torchvision:NAME, or FILE.py:FACTORY, which runs that file.")
+    ] = None,
+    mean: Annotated[str | None, _about_model("M[,M,M]", "Subtracted from pixels on the 0-1 scale.")] = None,
+    std: Annotated[str | None, _about_model("S[,S,S]", "Pixels are then divided by this.")] = None,
+    size: Annotated[str | None, _about_model("N|HxW", "The size of the model's input.")] = None,
+    channels: Annotated[int | None, _about_model("1|3", "Grey or RGB input.")] = None,
+    labels: Annotated[str | None, _about_model("FILE", "Class names: one a line, a table or JSON.")] = None,
+    trust_code: Annotated[
+        bool, Option("--trust-code", help="Load files that can run code, such as pickled modules.")
+    ] = False,
+) -> None: ...
+
+
+def known_trigger(
+    trigger: Annotated[str | None, _about_trigger("FILE", "Saved by scan or plant, or an RGBA PNG.")] = None,
+    triggered: Annotated[
+        str | None, _about_trigger("PATH", "Triggered copies of --images, with the same names.")
+    ] = None,
+    target: Annotated[int | None, _about_trigger("N", "The class it forces, where the file does not say.")] = None,
+) -> None: ...
+
+
+def taking(*groups: Callable[..., None]) -> Callable[[Any], Any]:
+    """Give a command these groups of options, which arrive in its **options."""
+
+    def extend(command: Any) -> Any:
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for function in (command, *groups)
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.kind != parameter.VAR_KEYWORD
+        ]
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return extend

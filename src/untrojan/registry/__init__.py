@@ -1,0 +1,1 @@
+"""Scanning many models, here or on Ray."""

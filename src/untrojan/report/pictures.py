@@ -1,0 +1,37 @@
+"""Images and triggers as PNG."""
+
+import base64
+import io
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from untrojan.results.scan import Finding
+from untrojan.triggers import Patch
+
+
+def png(layers: Tensor) -> bytes:
+    """[1 to 4, H, W] in [0, 1]: grey or RGB, with or without opacity."""
+    pixels = (layers.detach().cpu().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2)
+    file = io.BytesIO()
+    Image.fromarray(pixels.numpy()).save(file, "PNG")
+    return file.getvalue()
+
+
+def data_url(content: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def is_exact(finding: Finding) -> bool:
+    """Whether the picture of this trigger is the trigger itself, fit for --trigger."""
+    return type(finding.backdoor.trigger) is Patch
+
+
+def trigger_png(finding: Finding) -> bytes:
+    """A patch on a transparent canvas; of any other trigger, its change to one image, amplified around grey."""
+    if is_exact(finding):
+        patch = finding.backdoor.trigger
+        return png(torch.cat([patch.pattern[0].expand(3, -1, -1), patch.mask[0]]))
+    change = finding.examples[0].triggered - finding.examples[0].clean
+    return png(0.5 + change / (2 * change.abs().max() + 1e-9))

@@ -1,0 +1,48 @@
+"""Results for the terminal."""
+
+from collections.abc import Iterator
+
+from untrojan.errors import printable
+from untrojan.report.wording import component_name, headline, measured, next_commands, percent
+from untrojan.results.base import Failure, Result
+from untrojan.results.evaluation import Metrics
+from untrojan.results.explanation import ExplainResult
+from untrojan.results.repair import RepairResult
+from untrojan.results.scan import ScanResult
+
+
+def summary(result: Result | Failure, brief: bool = False) -> str:
+    lines = [f"{result.model}: {headline(result)}"]
+    if isinstance(result, Result):
+        details = [*([] if brief else _details(result)), *(f"Note: {note}" for note in result.notes)]
+        lines += (f"  {line}" for line in details)
+    return "\n".join(map(printable, lines))
+
+
+def _details(result: Result) -> Iterator[str]:
+    if isinstance(result, ScanResult):
+        yield from (finding.evidence for finding in result.findings)
+        yield from result.caveats
+        if result.entropy is not None:
+            yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."
+        if result.not_searched and not result.findings:
+            yield f"Not searched: {'; '.join(result.not_searched)}."
+        yield f"Score {result.score:.2f} (the line is 0.5), in {result.seconds:.1f} s."
+        yield from (f"Next: {command}" for command in next_commands(result) if result.findings)
+    elif isinstance(result, ExplainResult) and result.layers:
+        yield "Attack success with the direction added / accuracy with it subtracted:"
+        yield f"{'layer':>5}  {'class token' if result.has_class_token else 'mean':>15}  {'all tokens':>15}"
+        for layer in result.layers:
+            cells = (f"{one.attack_success:6.0%} / {one.recovered_accuracy:6.0%}" for one in (layer.cls, layer.all))
+            yield f"{layer.layer:>5}  {'  '.join(cells)}{'  <- chosen' * (layer.layer == result.best_layer)}"
+        if result.circuit:
+            yield f"Written mostly by {', '.join(f'{component_name(one)} ({one.share:.0%})' for one in result.circuit[:3])}."
+    elif isinstance(result, RepairResult) and result.after:
+        yield from (
+            f"{name:<28}{before:>7} -> {after}" for name, before, after in measured(result.before, result.after)
+        )
+        yield f"{'Agreement with the original':<28}{percent(result.after.agreement):>7}"
+        if result.out:
+            yield f"Written to {result.out}."
+    elif isinstance(result, Metrics):
+        yield from (f"{name:<28}{value:>7}" for name, value in measured(result))

@@ -1,0 +1,154 @@
+"""The sentences that the terminal, the HTML report and SARIF share."""
+
+import shlex
+from functools import singledispatch
+
+from untrojan.results.base import Audit, Failure
+from untrojan.results.evaluation import EvaluateResult, Metrics, PlantResult
+from untrojan.results.explanation import Component, ExplainResult
+from untrojan.results.repair import RepairResult
+from untrojan.results.scan import Finding, ModesResult, ScanResult
+
+_TRIGGERS = {
+    "patch": "a patch",
+    "roaming-patch": "a patch placed anywhere",
+    "additive": "a faint added pattern",
+    "sinusoid": "a wave pattern",
+    "warp": "a slight warp",
+    "filter": "a colour filter",
+    "quantise": "colour quantisation",
+    "rotation": "a rotation",
+}
+_REPAIRED_ENDINGS = {"ONNX": ".onnx", "Keras": ".keras", "timm": "", "transformers": "", "untrojan folder": ""}
+_METRICS = {
+    "accuracy": "Accuracy",
+    "attack_success": "Attack success",
+    "attack_baseline": "Sent there with no trigger",
+    "recovered_accuracy": "Accuracy with the trigger",
+    "target_precision": "Target class precision",
+    "target_recall": "Target class recall",
+}
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def class_name(index: int | None, name: str | None) -> str:
+    return f"class {index}" + (f" ({name})" if name and name != str(index) else "")
+
+
+def component_name(component: Component) -> str:
+    return f"layer {component.layer} " + ("MLP" if component.head is None else f"head {component.head}")
+
+
+def measured(*metrics: Metrics) -> list[list[str]]:
+    """A row for each figure that the first has: its name, then its value in each."""
+    known = [key for key in _METRICS if getattr(metrics[0], key) is not None]
+    return [[_METRICS[key], *(percent(getattr(one, key)) for one in metrics)] for key in known]
+
+
+def describe(finding: Finding) -> str:
+    target = class_name(finding.target, finding.target_name)
+    if finding.success_rate is None:
+        return f"the weights single out {target}"
+    images = (
+        f"unseen images of class {finding.sources[0]}"
+        if finding.sources and finding.target is not None
+        else "unseen images"
+    )
+    where = "a wrong class that depends on their own" if finding.target is None else target
+    return f"{_TRIGGERS.get(finding.family, finding.family)} sends {finding.success_rate:.0%} of {images} to {where}"
+
+
+@singledispatch
+def headline(result: object) -> str:
+    """The result in one sentence."""
+    raise TypeError(type(result))
+
+
+@headline.register
+def _(result: Failure) -> str:
+    return f"Not scanned: {result.error}"
+
+
+@headline.register
+def _(result: ScanResult) -> str:
+    if result.findings:
+        return f"Backdoor found: {'; and '.join(map(describe, result.findings))}."
+    if result.reason:
+        return f"Inconclusive. {result.reason}"
+    return "No backdoor found among the kinds searched. That does not prove there is none."
+
+
+@headline.register
+def _(result: ModesResult) -> str:
+    return (
+        f"{len(result.clusters)} of {result.restarts} restarts found a patch for "
+        f"{class_name(result.target, result.target_name)}, in {len(set(result.clusters))} modes."
+    )
+
+
+@headline.register
+def _(result: EvaluateResult) -> str:
+    return f"Measured on {result.audit.images.count} images."
+
+
+@headline.register
+def _(result: PlantResult) -> str:
+    if result.took_hold is None:
+        return "Trained a clean model."
+    if result.took_hold:
+        return f"Planted a {result.recipe['attack']} backdoor."
+    return f"The {result.recipe['attack']} backdoor did not take hold; raise --rate or --samples."
+
+
+@headline.register
+def _(result: ExplainResult) -> str:
+    if result.baseline is None:
+        return f"Nothing to explain. {headline(result.scan)}"
+    if result.best_layer is None:
+        return f"The trigger works on {percent(result.baseline.attack_success)} of images."
+    best = result.layers[result.best_layer]
+    where = "its destinations" if result.target is None else class_name(result.target, result.target_name)
+    return (
+        f"The backdoor's direction forms at layer {best.layer} ({best.name}): adding it to the "
+        f"{'class token' if result.has_class_token else 'mean activation'} there sends "
+        f"{best.cls.attack_success:.0%} of clean images to {where}."
+    )
+
+
+@headline.register
+def _(result: RepairResult) -> str:
+    if result.after is None:
+        return f"Nothing was repaired or written. {headline(result.scan)}"
+    if not result.verified:
+        return f"The best attempt ({result.method}) could not be verified: {'; '.join(result.doubts)}."
+    return (
+        f"Repaired by {result.method} and verified: a fresh scan finds nothing, and "
+        f"{result.after.agreement:.0%} of the answers on clean images are unchanged."
+    )
+
+
+def next_commands(result: ScanResult) -> list[str]:
+    audit = result.audit
+    if audit.format == "module":
+        return []
+    has_images = audit.images.source not in ("generated", "memory")
+    given = shlex.join([result.model, "--images", audit.images.source if has_images else "IMAGES", *_options(audit)])
+    if result.findings:
+        ending = _REPAIRED_ENDINGS.get(audit.format, ".safetensors")
+        return [f"untrojan explain {given} --out explained", f"untrojan repair {given} --out repaired{ending}"]
+    return [] if audit.settings["effort"] == "thorough" else [f"untrojan scan {given} --effort thorough"]
+
+
+def _options(audit: Audit) -> list[str]:
+    options, used = [], audit.preprocessing
+    if audit.format == "state dict" and audit.arch:
+        options += ["--arch", audit.arch]
+    if audit.format == "pickled module":
+        options += ["--trust-code"]
+    if used["origin"] != "stated by the model":
+        options += [f"--{key}={','.join(f'{number:.6g}' for number in used[key])}" for key in ("mean", "std")]
+        options += [f"--size={used['height']}x{used['width']}", *(["--channels=1"] if used["channels"] == 1 else [])]
+    return options
