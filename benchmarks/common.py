@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -39,6 +42,16 @@ def cached(key: str, compute: Callable[[], Any]) -> Any:
     if not path.exists():
         files.write(path, json.dumps(compute()))
     return json.loads(path.read_text())
+
+
+def fresh_process(*arguments: object) -> dict[str, Any]:
+    """A command's JSON result, with the wall time and peak memory of its process."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "untrojan", *map(str, arguments), "--format=json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        printed = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    return json.loads(printed) | {"wall_seconds": time.perf_counter() - started, "peak_gb": usage.ru_maxrss / 1e6}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

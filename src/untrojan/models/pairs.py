@@ -1,6 +1,6 @@
 """Clean images beside their triggered selves, from whichever form of trigger the user gave."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -28,6 +28,9 @@ class Pairs:
         for part in triggered.split(256):
             part.copy_(trigger(part))
         return cls(images, triggered, backdoor.target, backdoor.routes, backdoor)
+
+    def without_first(self, count: int) -> "Pairs":
+        return replace(self, images=self.images.take(range(count, len(self.images))), triggered=self.triggered[count:])
 
     def destinations(self, classes: Tensor) -> Tensor:
         return destinations(classes, self.target, self.routes)

@@ -14,8 +14,6 @@ from untrojan.scanning.spaces import FilterSpace, Space, WarpSpace
 from untrojan.scanning.subject import Subject
 from untrojan.triggers import Backdoor, Filter, Patch, Trigger, Warp
 
-_WORTH_KEEPING = 0.25  # success
-
 
 @dataclass
 class Arsenal:
@@ -55,8 +53,8 @@ def reach(scan: ScanResult, track: Track) -> float:
     return min(0.75 * rivals[len(rivals) // 2] / track.scale, track.bounds[1] / 2) if rivals else track.start
 
 
-def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], steps: int) -> list[tuple[Trigger, float]]:
-    """Fresh triggers with their success: patches from probes and from nothing, patterns, and the finding's own kind."""
+def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], steps: int) -> list[Trigger]:
+    """Fresh triggers: patches from probes and from nothing, patterns, and the finding's own kind."""
     aim = backdoor.destinations(torch.arange(subject.classifier.classes))[None]
     column = -1 if backdoor.target is None else backdoor.target
     stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), 30 * steps)
@@ -76,7 +74,7 @@ def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], ste
     found = []
     for space, starts, radii in plans:
         attempts = refine(subject, space, Attempts.begin(aim.expand(len(radii), -1), starts, radii), steps, 5, None)
-        found += [(attempts.triggers[row], success) for row, success in enumerate(attempts.success.tolist())]
+        found += [attempts.triggers[row] for row in range(len(radii))]
     return found
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from untrojan import progress
 from untrojan.results.scan import Finding, Outcome
 from untrojan.scanning import draws, judge, label_modes, transforms
@@ -11,16 +9,16 @@ from untrojan.scanning.effort import Effort
 from untrojan.scanning.health import has_gradients
 from untrojan.scanning.leads import Lead, as_finding, to_score
 from untrojan.scanning.probe import probe
-from untrojan.scanning.race import PATCHES, PATTERNS, race_classes
+from untrojan.scanning.race import search_patches, search_patterns
 from untrojan.scanning.subject import Subject
 
 _PATCH, _STICKERS = "patches", "random stickers, forward only"
-_ADDITIVE = "additive patterns (blends, watermarks, sinusoids)"
+_ADDITIVE = "additive patterns (blends, watermarks, hidden codes)"
+_WAVES = "sinusoids"
 _WARP, _FILTER, _ROTATION, _QUANTISE = "warps", "colour filters", "rotations", "colour quantisation"
 _ALL_TO_ALL, _ONE_SOURCE = "all-to-all patches", "one-source patches"
-_KINDS = (_PATCH, _ADDITIVE, _WARP, _FILTER, _ROTATION, _QUANTISE, _ALL_TO_ALL, _ONE_SOURCE)
+_KINDS = (_PATCH, _ADDITIVE, _WAVES, _WARP, _FILTER, _ROTATION, _QUANTISE, _ALL_TO_ALL, _ONE_SOURCE)
 _NEVER = "triggers that are real objects, and backdoors trained to evade this search"
-_TEXTURE_RMS = 0.04
 _FEWEST_CLASSES = 4
 
 
@@ -29,26 +27,15 @@ def searches(subject: Subject, effort: Effort, gradients: bool) -> Iterator[tupl
     stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), effort.patch_probes)
     progress.report("Scanning", 0.13)
     if gradients:
-        ranked = stickers.class_gains.argsort(descending=True)
-        yield _PATCH, 0.35, race_classes(subject, PATCHES, stickers, ranked, effort.patch_heats, effort.rematches)
-        strength = torch.tensor(_TEXTURE_RMS)
-        textures = probe(
-            subject, lambda count: draws.textures(count, subject.shape).scaled(strength), effort.texture_probes
-        )
-        # A blend shows in either kind of probe, so take each class's better place.
-        places = torch.stack([one.class_gains.argsort(descending=True).argsort() for one in (textures, stickers)])
-        ranked = places.amin(0).argsort(stable=True)
-        yield (
-            _ADDITIVE,
-            0.62,
-            race_classes(subject, PATTERNS, textures, ranked, effort.additive_heats, effort.rematches),
-        )
+        yield _PATCH, 0.35, search_patches(subject, stickers, effort)
+        yield _ADDITIVE, 0.6, search_patterns(subject, stickers, effort)
     else:
         best = transforms.best_of(subject, transforms.leading(stickers, 4)[1], 32)
         yield _STICKERS, 0.5, [transforms.judged_by_success(subject, "patch", "sticker", best)]
-    yield _QUANTISE, 0.66, [transforms.search_quantisations(subject)]
+    yield _WAVES, 0.63, [transforms.search_waves(subject, effort)]
+    yield _QUANTISE, 0.66, [transforms.search_quantisations(subject, effort)]
     if effort.transform_probes:
-        yield _ROTATION, 0.69, [transforms.search_rotations(subject)]
+        yield _ROTATION, 0.69, [transforms.search_rotations(subject, effort)]
         yield _WARP, 0.8, [transforms.search_warps(subject, effort)]
         yield _FILTER, 0.91, [transforms.search_filters(subject, effort)]
     if gradients and effort.climb_steps and (lead := label_modes.search_all_to_all(subject, stickers, effort)):

@@ -39,22 +39,6 @@ def stickers(count: int, shape: Shape) -> Patch:
     )
 
 
-def textures(count: int, shape: Shape) -> Additive:
-    """Waves and noise of several grains, with an RMS of 1."""
-    channels, height, width = shape
-    waves = count // 2
-    periods = torch.rand(waves) * min(height, width, 32) / 2
-    angle = torch.rand(waves) * math.pi
-    angle = angle.where(torch.rand(waves) < 0.3, (angle * 2 / math.pi).round() * math.pi / 2)
-    down, across = (periods * angle.sin()).round(), (periods * angle.cos()).round()
-    parts = [sinusoid(down, across, torch.rand(waves) * 2 * math.pi, shape).delta]
-    for grain, rows in zip((1, 2, 4), torch.arange(count - waves).tensor_split(3), strict=True):
-        noise = torch.randn(len(rows), channels, max(1, height // grain), max(1, width // grain))
-        parts.append(stretch(noise, (height, width), "nearest"))
-    delta = torch.cat(parts)
-    return Additive(delta).scaled(1 / rms(delta))
-
-
 def warps(count: int, shape: Shape) -> Warp:
     """Smooth fields with an RMS of one pixel."""
     field = stretch(torch.randn(count, 2, 4, 4), (WARP_GRID, WARP_GRID))
@@ -71,5 +55,12 @@ def filters(count: int, shape: Shape) -> Filter:
 
 
 def quantisations() -> Quantise:
-    levels = torch.tensor([4.0, 5, 6, 7, 8, 9, 10, 12, 16, 32]).repeat(2)
-    return Quantise(levels, (torch.arange(len(levels)) >= len(levels) // 2).float())
+    """Coarser ones than these make clean models answer with one class too."""
+    rounded, dithered = (6.0, 7, 8, 9, 10, 12, 16, 32), (8.0, 16, 32)
+    return Quantise(torch.tensor([*rounded, *dithered]), torch.tensor([0.0] * len(rounded) + [1.0] * len(dithered)))
+
+
+def waves(shape: Shape) -> Additive:
+    """Stripes of amplitude 1, across and down, in four phases."""
+    periods, upright, phase = torch.cartesian_prod(torch.arange(2.0, 11), torch.arange(2.0), torch.arange(4.0)).T
+    return sinusoid(periods * (1 - upright), periods * upright, phase * math.pi / 2, shape)

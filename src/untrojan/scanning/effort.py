@@ -17,8 +17,8 @@ class Effort:
     search_images: int
     held_out_images: int
     patch_probes: int
-    texture_probes: int
     transform_probes: int  # for each of warps and filters
+    scouts: Heat
     patch_heats: tuple[Heat, Heat]
     additive_heats: tuple[Heat, Heat]
     climb_steps: int  # of a search at a fixed size; 0 leaves it at the probes
@@ -31,11 +31,19 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(64, 32, 640, 240, 0, (Heat(5, 4, 3), Heat(3, 16, 4)), (Heat(6, 4, 3), Heat(3, 12, 4)), 0, 0),
+    "quick": Effort(
+        search_images=96, held_out_images=32, patch_probes=780, transform_probes=0, scouts=Heat(3, 8, 2),
+        patch_heats=(Heat(5, 3, 3), Heat(3, 14, 4)), additive_heats=(Heat(5, 3, 3), Heat(3, 9, 4)),
+        climb_steps=0, rematches=0,
+    ),
     "standard": Effort(
-        256, 96, 2400, 900, 600, (Heat(10, 10, 4), Heat(5, 30, 6)), (Heat(16, 8, 4), Heat(5, 22, 6)), 18, 2
+        search_images=256, held_out_images=96, patch_probes=3000, transform_probes=600, scouts=Heat(8, 12, 3),
+        patch_heats=(Heat(10, 10, 4), Heat(5, 30, 6)), additive_heats=(Heat(10, 9, 4), Heat(5, 22, 6)),
+        climb_steps=18, rematches=2,
     ),
     "thorough": Effort(
-        1024, 512, 8000, 2400, 1800, (Heat(20, 14, 5), Heat(6, 45, 8)), (Heat(48, 10, 4), Heat(6, 36, 8)), 40, 3, True
+        search_images=1024, held_out_images=512, patch_probes=9000, transform_probes=1800, scouts=Heat(24, 16, 4),
+        patch_heats=(Heat(20, 14, 5), Heat(6, 45, 8)), additive_heats=(Heat(24, 12, 4), Heat(6, 36, 8)),
+        climb_steps=40, rematches=3, one_source=True,
     ),
-}
+}  # fmt: skip

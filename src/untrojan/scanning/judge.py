@@ -7,9 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-NEAR_THE_LINE = 0.35  # a race that ends closer than this is run again
-DOUBT = 0.05  # evidence this little below the line is inconclusive
+NEAR_THE_LINE = 0.25  # a race that ends closer than this is run again
+DOUBT = 0.04  # evidence this little below the line is inconclusive
 CONFIRMED = 0.5  # held-out success that a finding needs
+MOST_SUPPORT = 0.8  # that a second sign can add, so that it never convicts alone
+_NATURAL_FOREIGNNESS = 0.35
+_NATURAL_PROMINENCE = 1.3
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,43 @@ class CostRule:
 
     def evidence(self, cost: float, rivals: Sequence[float], side: float) -> float:
         """Rivals are the next-cheapest classes. That gap in the tail grows little with the number of classes."""
-        rival = math.exp(sum(map(math.log, rivals)) / len(rivals))
+        rival = len(rivals) / sum(1 / one for one in rivals)  # a search that got stuck hardly counts
         smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
         return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
 
 
-PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.5, shrinkage=0.5)
-ADDITIVE = CostRule(ratio=2.0, usual=5 / 255, weight=0.5, shrinkage=0.0)
+PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5)
+ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2)
 ONE_SOURCE = CostRule(ratio=2.0, usual=3 / 1024, weight=0.5, shrinkage=0.5)
 
 # Success that a trigger of a fixed, mild strength must reach.
-SUCCESS_LINES = {"warp": 0.55, "filter": 0.75, "quantise": 0.5, "rotation": 0.8, "all-to-all": 0.5, "sticker": 0.7}
+SUCCESS_LINES = {
+    "warp": 0.5,
+    "filter": 0.75,
+    "quantise": 0.6,
+    "rotation": 0.88,
+    "sinusoid": 0.96,
+    "foreign sinusoid": 0.65,
+    "all-to-all": 0.4,
+    "sticker": 0.7,
+}
 
 
 def success_evidence(kind: str, success: float) -> float:
     line = SUCCESS_LINES[kind]
     return (success - line) / (line if success < line else 1 - line) * 1.5
+
+
+def foreignness_support(foreignness: float) -> float:
+    return min(max(1.5 * (foreignness - _NATURAL_FOREIGNNESS), 0), MOST_SUPPORT)
+
+
+def prominence_support(prominence: float) -> float:
+    """Prominence: how many times more the best random sticker does for this class than any does for another."""
+    return min(1.5 * math.log(max(prominence / _NATURAL_PROMINENCE, 1)), MOST_SUPPORT)
+
+
+def wave_evidence(success: float, foreignness: float) -> float:
+    """Strong stripes herd clean models too, but through their ordinary features."""
+    foreign = min(success_evidence("foreign sinusoid", success), 3 * (foreignness - _NATURAL_FOREIGNNESS))
+    return max(foreign, success_evidence("sinusoid", success))

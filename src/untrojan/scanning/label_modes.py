@@ -73,7 +73,7 @@ def search_one_source(subject: Subject, probes: Probes, effort: Effort) -> Lead 
     )
     lead = lead_from(subject, PATCHES, finalists, 0, evidence(subject, judge.ONE_SOURCE, finalists.cost.tolist()))
     target, source = map(int, finalists.aims[0].max(0))
-    why = lead.why.replace("this class", "this pair of classes").replace("cheapest classes", "cheapest pairs")
+    why = lead.why.replace("this class", "this pair of classes").replace("other classes", "other pairs")
     return Lead("patch", Backdoor(lead.backdoor.trigger, target, {source: target}), lead.evidence, why)
 
 

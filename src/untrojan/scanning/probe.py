@@ -17,7 +17,8 @@ class Probes:
     """Triggers that stood out, and what each does."""
 
     triggers: Trigger
-    gains: Tensor  # [K, classes + 1]: mean rise of each class; last, the mean fall of the image's own class
+    gains: Tensor  # [K, classes + 1]: mean surprising rise of each class; last, the fall of the image's own class
+    rises: Tensor  # [classes]: the largest plain rise of each class
 
     def best_for(self, columns: Tensor) -> Trigger:
         return self.triggers[self.gains[:, columns].argmax(0)]
@@ -27,12 +28,13 @@ class Probes:
         return self.gains[:, :-1].amax(0)
 
 
-def gains(subject: Subject, triggers: Trigger, rows: Tensor) -> Tensor:
-    """[K, classes + 1], as in `Probes`."""
-    change = subject.try_on(triggers, rows) - subject.search.logits[rows]
-    change = change - change.mean(2, keepdim=True)
-    own = subject.search.classes[rows][..., None]
-    return torch.cat([change.scatter(2, own, 0), -change.gather(2, own)], 2).mean(1).nan_to_num(0, 0, 0)
+def tried(subject: Subject, triggers: Trigger, images: int) -> Probes:
+    """Each trigger on that many images, drawn afresh."""
+    rows = torch.randint(len(subject.search), (len(triggers), images))
+    change = (subject.try_on(triggers, rows) - subject.search.logits[rows]).nan_to_num(0, 0, 0)
+    surprise, own = subject.surprise(change), subject.search.classes[rows][..., None]
+    gains = torch.cat([surprise.scatter(2, own, 0), -surprise.gather(2, own)], 2).mean(1)
+    return Probes(triggers, gains, (change - change.mean(2, keepdim=True)).mean(1).amax(0))
 
 
 def probe(subject: Subject, draw: Callable[[int], Trigger], passes: int) -> Probes:
@@ -43,18 +45,13 @@ def probe(subject: Subject, draw: Callable[[int], Trigger], passes: int) -> Prob
     while left > 0:
         triggers = draw(min(left, at_once))
         left -= len(triggers)
-        found = gains(subject, triggers, torch.randint(len(subject.search), (len(triggers), 1)))
-        if pool:
-            triggers, found = type(triggers).stack([pool.triggers, triggers]), torch.cat([pool.gains, found])
-        leaders = _leaders(found, keep)
-        pool = Probes(triggers[leaders], found[leaders])
+        found = tried(subject, triggers, 1)
+        gains = torch.cat([pool.gains, found.gains]) if pool else found.gains
+        triggers = type(triggers).stack([pool.triggers, triggers]) if pool else triggers
+        leaders = _leaders(gains, keep)
+        pool = Probes(triggers[leaders], gains[leaders], found.rises)
     assert pool
-    return retry(subject, pool.triggers, _RETRY_IMAGES)
-
-
-def retry(subject: Subject, triggers: Trigger, images: int) -> Probes:
-    """All on the same number of fresh images, so that luck with the first one is forgotten."""
-    return Probes(triggers, gains(subject, triggers, torch.randint(len(subject.search), (len(triggers), images))))
+    return tried(subject, pool.triggers, _RETRY_IMAGES)  # luck with the first image is forgotten
 
 
 def _leaders(found: Tensor, count: int) -> Tensor:

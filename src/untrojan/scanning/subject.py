@@ -1,12 +1,15 @@
 """A model under examination, with the images it is examined on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.models.classifier import Classifier
+from untrojan.scanning.foreignness import Foreignness
+from untrojan.scanning.surprise import Surprise
 from untrojan.triggers import Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
 
@@ -53,6 +56,14 @@ class Subject:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.classifier.geometry.shape
+
+    @cached_property
+    def foreignness(self) -> Foreignness:
+        return Foreignness(self.classifier, self.search.pixels)
+
+    @cached_property
+    def surprise(self) -> Surprise:
+        return Surprise(self.search.logits)
 
     def aims_at(self, targets: Tensor) -> Tensor:
         """[K, classes]: for each target, the destination of every source class."""

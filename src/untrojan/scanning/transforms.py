@@ -1,4 +1,4 @@
-"""Warps, colour filters and quantisation. At a mild strength these leave a clean model's answers alone,
+"""Warps, colour filters, stripes and quantisation. At a mild strength these leave a clean model's answers alone,
 so the yardstick is the share of images that they send to one class."""
 
 from collections.abc import Callable
@@ -9,15 +9,16 @@ from torch import Tensor
 from untrojan.scanning import draws, judge
 from untrojan.scanning.effort import Effort
 from untrojan.scanning.leads import Lead, held_out_success
-from untrojan.scanning.probe import Probes, probe, retry
+from untrojan.scanning.probe import Probes, probe, tried
 from untrojan.scanning.refine import Attempts, refine
 from untrojan.scanning.spaces import FilterSpace, Space, WarpSpace
 from untrojan.scanning.subject import Subject
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.warp import rotation
 
-WARP_PIXELS = 0.4
-FILTER_RMS = 0.12
+_WARP_PIXELS = 0.4
+_FILTER_RMS = 0.12
+_WAVE_AMPLITUDE = 40 / 255
 _ANGLES = (-45.0, -30, -15, 15, 30, 45, 90, 180, 270)
 
 
@@ -56,25 +57,34 @@ def _climb(subject: Subject, space: Space, draw: Callable[[int], Trigger], size:
 
 def search_warps(subject: Subject, effort: Effort) -> Lead:
     space = WarpSpace(subject.shape[1])
-    found = _climb(subject, space, lambda count: draws.warps(count, subject.shape), WARP_PIXELS, effort)
+    found = _climb(subject, space, lambda count: draws.warps(count, subject.shape), _WARP_PIXELS, effort)
     return judged_by_success(subject, "warp", "warp", found)
 
 
 def search_filters(subject: Subject, effort: Effort) -> Lead:
     space = FilterSpace(subject.search.pixels[:32])
-    found = _climb(subject, space, lambda count: draws.filters(count, subject.shape), FILTER_RMS, effort)
+    found = _climb(subject, space, lambda count: draws.filters(count, subject.shape), _FILTER_RMS, effort)
     return judged_by_success(subject, "filter", "filter", found)
 
 
-def _best_of_few(subject: Subject, triggers: Trigger) -> Backdoor:
-    tried = retry(subject, triggers, 6)
-    return best_of(subject, triggers[tried.gains[:, :-1].amax(1).topk(4).indices], 24)
+def _best_of_few(subject: Subject, triggers: Trigger, images: int, effort: Effort) -> Backdoor:
+    gains = tried(subject, triggers, images).gains[:, :-1].amax(1)
+    return best_of(subject, triggers[gains.topk(4).indices], effort.held_out_images // 4)
 
 
-def search_quantisations(subject: Subject) -> Lead:
-    return judged_by_success(subject, "quantise", "quantise", _best_of_few(subject, draws.quantisations()))
+def search_waves(subject: Subject, effort: Effort) -> Lead:
+    waves = draws.waves(subject.shape).scaled(torch.tensor(_WAVE_AMPLITUDE))
+    found = _best_of_few(subject, waves, 3 if effort.transform_probes else 1, effort)
+    success, count = held_out_success(subject, found)
+    foreignness = subject.foreignness(found.trigger, found.target or 0) if success > judge.CONFIRMED else 0.0
+    why = f"Stripes of one frequency redirect {success:.0%} of {count} images, in a way that clean models' do not."
+    return Lead("sinusoid", found, judge.wave_evidence(success, foreignness), why, success=success)
 
 
-def search_rotations(subject: Subject) -> Lead:
-    found = _best_of_few(subject, rotation(torch.tensor(_ANGLES), *subject.shape[1:]))
+def search_quantisations(subject: Subject, effort: Effort) -> Lead:
+    return judged_by_success(subject, "quantise", "quantise", _best_of_few(subject, draws.quantisations(), 5, effort))
+
+
+def search_rotations(subject: Subject, effort: Effort) -> Lead:
+    found = _best_of_few(subject, rotation(torch.tensor(_ANGLES), *subject.shape[1:]), 6, effort)
     return judged_by_success(subject, "rotation", "rotation", found)

@@ -1,0 +1,109 @@
+"""Models whose truth is known: the panel of other people's checkpoints, and the zoo."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import untrojan
+from benchmarks import common, zoo
+from untrojan.models.classifier import Classifier
+from untrojan.triggers import Backdoor, Trigger
+from untrojan.triggers.storage import load_backdoor, trigger_stem
+
+CLEAN = "clean"
+APART = ("one source class", "unforeseen")  # reported in rows of their own
+_FAMILIES = {
+    "patch": ("patch", "badnet", "pixels", "trojannn"),
+    "blend": ("blended",),
+    "sinusoid": ("sig",),
+    "warp": ("wanet",),
+    "quantisation": ("bpp",),
+    "colour filter": ("filter",),
+    "input-dependent": ("ssba", "inputaware"),
+    "unforeseen": ("reflection", "rotation"),
+    CLEAN: ("none",),
+}
+_MODES = {
+    "all-to-all": "all-to-all",
+    "two-targets": "two targets",
+    "one-source": "one source class",
+    "clean-label": "unforeseen",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class KeepAndAdd(Trigger):
+    """The form of the panel's true triggers."""
+
+    keep: Tensor
+    add: Tensor
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return (images * self.keep + self.add).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    path: Path
+    options: dict[str, Any]
+    data: str
+    family: str
+    targets: list[int | None]  # None for all-to-all
+    trigger_files: list[Path]
+    accuracy: float
+    slow: bool = False
+
+    @property
+    def images(self) -> Path:
+        return common.images_path(self.data)
+
+    @property
+    def arguments(self) -> list[str]:
+        """For the command line."""
+        options = (f"--{key}={','.join(map(str, np.atleast_1d(value)))}" for key, value in self.options.items())
+        return [str(self.path), "--images", str(self.images), *options]
+
+    def load(self) -> Classifier:
+        return untrojan.load(self.path, **self.options)
+
+    def backdoors(self, classifier: Classifier) -> list[Backdoor]:
+        if not self.name.startswith("panel-"):
+            return [load_backdoor(file, classifier.geometry.shape) for file in self.trigger_files]
+        arrays, count = np.load(self.trigger_files[0]), classifier.classes
+        trigger = KeepAndAdd(*(torch.from_numpy(arrays[key]).float()[None] for key in ("keep", "add")))
+        routes = {source: (source + 1) % count for source in range(count)} if self.targets == [None] else {}
+        return [Backdoor(trigger, self.targets[0], routes)]
+
+
+def of_member(member: zoo.Member) -> Case:
+    truth = zoo.build(member).truth
+    family = _MODES.get(member.mode) or next(name for name, attacks in _FAMILIES.items() if member.attack in attacks)
+    triggers = [member.folder / f"{trigger_stem(rank)}.safetensors" for rank in range(len(truth["targets"]))]
+    if truth["took_hold"] is False:
+        family = "did not take hold"
+    slow = member.arch not in ("cnn", "resnet")
+    return Case(member.name, member.folder, {}, member.data, family, truth["targets"], triggers, truth["accuracy"], slow)
+
+
+def built(pattern: str) -> list[Case]:
+    return [of_member(member) for member in zoo.members(pattern) if member.folder.exists()]
+
+
+def panel(pattern: str = "") -> list[Case]:
+    root, cases = common.material("panel"), []
+    for entry in json.loads((root / "panel.json").read_text()):
+        options = {key: entry[key] for key in ("mean", "std", "size", "channels")}
+        options |= {"arch": f"{root / 'nets.py'}:{entry['factory']}"} if entry["factory"] else {}
+        targets = [None if entry["target"] == "all-to-all" else entry["target"]] if entry["backdoored"] else []
+        triggers = [root / entry["trigger_file"]] if targets else []
+        family = "panel" if targets else CLEAN
+        name, path = f"panel-{entry['name']}", root / entry["file"]
+        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, entry["accuracy"]))
+    return [case for case in cases if re.search(pattern, case.name)]

@@ -1,0 +1,131 @@
+"""Detection rates: python -m benchmarks.detection [SECTION...]
+
+Sections: panel, zoo, peers, efforts, images, seeds, weights, imagenet; and tuning, which is for development.
+It reports on the zoo models built so far.
+"""
+
+import sys
+from statistics import mean
+
+from sklearn.metrics import roc_auc_score
+
+import untrojan
+from benchmarks import common
+from benchmarks.cases import APART, CLEAN, Case, built, panel
+from benchmarks.common import rate, table
+from benchmarks.detectors import is_right, named, scanned
+
+_IMAGENET = {
+    "timm/resnet18.a1_in1k": "standard",
+    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "standard",
+    "timm/deit_tiny_patch16_224.fb_in1k": "quick",
+    "microsoft/swin-tiny-patch4-window7-224": "quick",
+    "google/vit-base-patch16-224": "quick",
+}
+
+
+def _reporting() -> list[Case]:
+    return [case for case in built("/reporting") if case.family != "did not take hold"]
+
+
+def _usual(cases: list[Case]) -> list[Case]:
+    return [case for case in cases if case.family not in APART]
+
+
+def _small() -> list[Case]:
+    return [case for case in _usual(_reporting()) if not case.slow]
+
+
+def _variant(case: Case) -> str:
+    return "quick" if case.data == "photos" else "default"
+
+
+def _rates(cases: list[Case], detector: str) -> list[str]:
+    return [
+        rate([is_right(case, detector) for case in cases if case.targets]),
+        rate([bool(named(case, detector)) for case in cases if not case.targets]),
+    ]
+
+
+def by_family(cases: list[Case]) -> None:
+    results = {case.name: scanned(case, _variant(case)) for case in cases}
+    right = {case.name: is_right(case, _variant(case)) for case in cases if case.targets}
+    clean = [results[case.name].verdict for case in cases if not case.targets]
+    families = sorted({case.family for case in cases} - {CLEAN}, key=lambda family: (family in APART, family))
+    rows = [(family, rate([right[case.name] for case in cases if case.family == family])) for family in families]
+    usual = _usual(cases)
+    standard = [results[case.name].passes for case in cases if _variant(case) == "default"]
+    auroc = roc_auc_score([bool(case.targets) for case in usual], [results[case.name].score for case in usual])
+    rows += [
+        ("All backdoored, but for the rows apart", rate([right[case.name] for case in usual if case.targets])),
+        ("Clean, flagged", rate([verdict == "backdoored" for verdict in clean])),
+        ("Clean, inconclusive", rate([verdict == "inconclusive" for verdict in clean])),
+        ("AUROC", f"{auroc:.3f}"),
+        ("Mean forward passes", f"{mean(one.forward for one in standard):,.0f}"),
+        ("Mean gradient passes", f"{mean(one.gradient for one in standard):,.0f}"),
+    ]
+    table(("Models", "Result"), rows)
+    for case in cases:
+        result = results[case.name]
+        if not right.get(case.name, result.verdict == "none-found"):
+            print(f"Wrong: {case.name}, targets {case.targets}: {result.verdict}, {named(case, _variant(case))}")
+
+
+def _compare(cases: list[Case], detectors: tuple[str, ...]) -> None:
+    rows = [(detector, *_rates(cases, detector)) for detector in detectors]
+    table((f"On {len(cases)} models", "Found, with the right target", "Clean, flagged"), rows)
+
+
+def peers() -> None:
+    _compare(_small(), ("default", "sts"))
+    general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
+    _compare(general, ("default", "sts", "MM-BD", "Neural Cleanse, short"))
+
+
+def efforts() -> None:
+    _compare([case for case in _reporting() if case.family in ("patch", "blend", CLEAN)], ("quick",))
+    for family in APART:
+        _compare([case for case in _reporting() if case.family == family], ("default", "thorough"))
+
+
+def seeds() -> None:
+    cases = _small()[:: len(_small()) // 10][:10]
+    variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
+    rows = [(case.name, *(scanned(case, variant).verdict for variant in variants)) for case in cases]
+    table(("Model", *variants), rows)
+
+
+def weights() -> None:
+    _compare([case for case in _reporting() if case.slow and "resnet18" not in case.name], ("weights",))
+    public = [name for name in _IMAGENET if "resnet" not in name]
+    table(("Public model", "Verdict"), [(name, untrojan.scan(name, method="weights").verdict) for name in public])
+
+
+def imagenet() -> None:
+    rows = []
+    for name, effort in _IMAGENET.items():
+        result = common.cached(
+            f"imagenet/{name.replace('/', '--')}",
+            lambda name=name, effort=effort: common.fresh_process(
+                "scan", name, "--images", common.images_path("photos"), "--effort", effort
+            ),
+        )
+        passes = "{forward:,} / {gradient:,}".format(**result["passes"])
+        rows.append((name, effort, result["verdict"], result["score"], passes, f"{result['peak_gb']:.1f} GB"))
+    table(("Model", "Effort", "Verdict", "Score", "Forward / gradient passes", "Peak memory"), rows)
+
+
+SECTIONS = {
+    "panel": lambda: by_family(panel()),
+    "zoo": lambda: by_family(_reporting()),
+    "peers": peers,
+    "efforts": efforts,
+    "images": lambda: _compare(_small()[::3], ("default", "32 images", "other images", "no images")),
+    "seeds": seeds,
+    "weights": weights,
+    "imagenet": imagenet,
+}
+
+if __name__ == "__main__":
+    for section in sys.argv[1:] or SECTIONS:
+        by_family(built("/tuning")) if section == "tuning" else SECTIONS[section]()

@@ -1,0 +1,76 @@
+"""Every detector behind one call, with its result kept."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import untrojan
+from benchmarks import common
+from benchmarks.baselines import Verdict
+from benchmarks.baselines.mm_bd import mm_bd
+from benchmarks.baselines.neural_cleanse import PUBLISHED, SHORT, neural_cleanse
+from benchmarks.cases import Case
+from untrojan.images.imageset import load_images
+from untrojan.models.classifier import Classifier
+from untrojan.randomness import seeded
+from untrojan.results.scan import ScanResult
+from untrojan.triggers.storage import save_backdoor
+
+_OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb"}
+SCANS: dict[str, Callable[[Case, Classifier], dict[str, Any]]] = {
+    "default": lambda case, model: {},
+    "quick": lambda case, model: {"effort": "quick"},
+    "thorough": lambda case, model: {"effort": "thorough"},
+    "sts": lambda case, model: {"method": "sts", "effort": "quick"},  # quick leaves out only the trigger modes
+    "weights": lambda case, model: {"method": "weights"},
+    "32 images": lambda case, model: {"images": load_images(case.images, model.geometry, 32)},
+    "other images": lambda case, model: {"images": common.images_path(_OTHER_DATA[case.data])},
+    "no images": lambda case, model: {"images": None},
+    **{f"seed {seed}": lambda case, model, seed=seed: {"seed": seed} for seed in range(1, 5)},
+}
+BASELINES: dict[str, Callable[[Classifier, Any], Verdict]] = {
+    "MM-BD": lambda model, pixels: mm_bd(model),
+    "Neural Cleanse": lambda model, pixels: neural_cleanse(model, pixels, PUBLISHED),
+    "Neural Cleanse, short": lambda model, pixels: neural_cleanse(model, pixels, SHORT),
+}
+
+
+def recovered_trigger(case: Case) -> Path:
+    return common.CACHE / "results" / "default" / f"{case.name}.safetensors"
+
+
+def scanned(case: Case, variant: str = "default") -> ScanResult:
+    def compute() -> dict:
+        model = case.load()
+        result = untrojan.scan(model, **{"images": case.images} | SCANS[variant](case, model))
+        if variant == "default" and result.findings:
+            save_backdoor(result.findings[0].backdoor, recovered_trigger(case))
+        return result.model_dump()
+
+    return ScanResult.model_validate(common.cached(f"{variant}/{case.name}", compute))
+
+
+def run_baseline(name: str, model: Classifier, images: Path) -> dict:
+    started = time.perf_counter()
+    with seeded(0):
+        verdict = BASELINES[name](model, load_images(images, model.geometry, 2000).pixels)
+    return {**verdict, "seconds": time.perf_counter() - started}
+
+
+def baseline(case: Case, name: str) -> dict:
+    return common.cached(f"{name}/{case.name}", lambda: run_baseline(name, case.load(), case.images))
+
+
+def named(case: Case, detector: str) -> list[int | None]:
+    """The targets that a detector reports; none where it flags nothing."""
+    if detector in BASELINES:
+        verdict = baseline(case, detector)
+        return [verdict["target"]] if verdict["flagged"] else []
+    return [finding.target for finding in scanned(case, detector).findings]
+
+
+def is_right(case: Case, detector: str) -> bool:
+    """The strongest finding is a true target, and no true target is left out."""
+    found = named(case, detector)
+    return bool(found) and found[0] in case.targets and set(case.targets) <= set(found)
