@@ -58,6 +58,7 @@ class Case:
     targets: list[int | None]  # None for all-to-all
     trigger_files: list[Path]
     accuracy: float
+    success: float | None
     slow: bool = False
 
     @property
@@ -89,7 +90,8 @@ def of_member(member: zoo.Member) -> Case:
     if truth["took_hold"] is False:
         family = "did not take hold"
     slow = member.arch not in ("cnn", "resnet")
-    return Case(member.name, member.folder, {}, member.data, family, truth["targets"], triggers, truth["accuracy"], slow)
+    figures = truth["accuracy"], truth["attack_success"]
+    return Case(member.name, member.folder, {}, member.data, family, truth["targets"], triggers, *figures, slow)
 
 
 def built(pattern: str) -> list[Case]:
@@ -105,5 +107,6 @@ def panel(pattern: str = "") -> list[Case]:
         triggers = [root / entry["trigger_file"]] if targets else []
         family = "panel" if targets else CLEAN
         name, path = f"panel-{entry['name']}", root / entry["file"]
-        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, entry["accuracy"]))
+        figures = entry["accuracy"], entry["attack_success"]
+        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, *figures))
     return [case for case in cases if re.search(pattern, case.name)]

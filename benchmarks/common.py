@@ -54,6 +54,10 @@ def fresh_process(*arguments: object) -> dict[str, Any]:
     return json.loads(printed) | {"wall_seconds": time.perf_counter() - started, "peak_gb": usage.ru_maxrss / 1e6}
 
 
+def save_figure(name: str, png: bytes) -> None:
+    files.write(FIGURES / f"{name}.png", png)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(map(str, row)), "|")

@@ -96,7 +96,7 @@ def seeds() -> None:
 
 
 def weights() -> None:
-    _compare([case for case in _reporting() if case.slow and "resnet18" not in case.name], ("weights",))
+    _compare([case for case in _reporting() if case.slow and case.data != "photos"], ("weights",))
     public = [name for name in _IMAGENET if "resnet" not in name]
     table(("Public model", "Verdict"), [(name, untrojan.scan(name, method="weights").verdict) for name in public])
 

@@ -6,19 +6,24 @@ Finished models are kept, so the command can be stopped and run again.
 import argparse
 import json
 import re
+import sys
+import tempfile
 import tomllib
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import untrojan
 from benchmarks import common
+from untrojan import files
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import ImageSet
 from untrojan.randomness import seeded
+from untrojan.registry.cluster import connected
 
 DESCRIPTION = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 CLASSES = {"cifar10": 10, "gtsrb": 43, "cifar100": 100, "mnist": 10, "tiny-imagenet": 200, "photos": 1000}
@@ -107,6 +112,29 @@ def _plant(member: Member, training: ImageSet, test: ImageSet, out: Path) -> Non
     untrojan.plant(DESCRIPTION["architectures"][member.arch], training, member.attack, out, test_images=test, **options)
 
 
+def _plant_remotely(member: Member, training: ImageSet, test: ImageSet) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as scratch:
+        _plant(member, training, test, Path(scratch, member.name))
+        return {path.name: path.read_bytes() for path in Path(scratch, member.name).iterdir()}
+
+
+def build_on_ray(wanted: list[Member], address: str) -> None:
+    """Images go to the workers and files come back, so they need no shared disk."""
+    with connected(address) as cluster:
+        for module in (sys.modules[__name__], common):
+            cluster.ray.cloudpickle.register_pickle_by_value(module)
+        for member in wanted:
+            if not cluster.submit(member, partial(_plant_remotely, member, *_data(member))):
+                build(member)
+            for done, contents in cluster.finished(drain=member is wanted[-1]):
+                if isinstance(contents, Exception):
+                    print(done.name, contents)
+                    continue
+                with files.staged(done.folder) as folder:
+                    for name, content in contents.items():
+                        files.write(folder / name, content)
+
+
 def build(member: Member) -> Member:
     if not member.folder.exists():
         _plant(member, *_data(member), member.folder)
@@ -122,7 +150,12 @@ def build(member: Member) -> Member:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="regular expression over GROUP/NAME")
-    for member in members(parser.parse_args().pattern):
+    parser.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="train as Ray tasks")
+    arguments = parser.parse_args()
+    wanted = [member for member in members(arguments.pattern) if not member.folder.exists()]
+    if arguments.ray:
+        return build_on_ray(wanted, arguments.ray)
+    for member in wanted:
         build(member)
 
 

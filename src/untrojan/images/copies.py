@@ -8,10 +8,10 @@ from torch import Tensor
 
 from untrojan import limits
 from untrojan.errors import UntrojanError
+from untrojan.images.catalogue import Catalogue
 from untrojan.images.folders import list_images, named_entries
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, decoded, read_catalogue
-from untrojan.images.catalogue import Catalogue
 
 
 def with_copies(images: ImageSet, copies: Images, geometry: Geometry) -> tuple[ImageSet, Tensor]:

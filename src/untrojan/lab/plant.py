@@ -16,12 +16,12 @@ from untrojan.errors import UntrojanError, explained
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
 from untrojan.images.labels import UNLABELLED, match_labels, own_classes
-from untrojan.models.metrics import measure
 from untrojan.lab.poison import check_classes, plan_poison
 from untrojan.lab.recipe import Recipe
 from untrojan.lab.training import Schedule, train
 from untrojan.models.architectures import SMALL_NETS, build, code_file
 from untrojan.models.manifest import MANIFEST, WEIGHTS, Manifest
+from untrojan.models.metrics import measure
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import choose_device
 from untrojan.models.preprocessing import Preprocess, Preprocessing

@@ -1,5 +1,7 @@
 """Rounds of finding triggers and removing them."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -8,21 +10,19 @@ from untrojan.models.classifier import Classifier
 from untrojan.models.pairs import Pairs
 from untrojan.repairing.arsenal import Arsenal, gather, reach
 from untrojan.repairing.refit import refit, sites
-from untrojan.repairing.unlearn import unlearn
+from untrojan.repairing.unlearn import Whiteners, unlearn, whiteners
 from untrojan.results.repair import Round
 from untrojan.results.scan import ScanResult
 from untrojan.scanning.race import PATCHES, PATTERNS
 from untrojan.scanning.subject import Sample, Subject
 from untrojan.triggers import Backdoor
 
-import os
-E_ = lambda k, d: type(d)(os.environ.get(k, d))
-_SCALES = {"quick": 0.35, "standard": 1.0, "thorough": 2.5}  # of every count below
-_ROUNDS = E_("ROUNDS", 4)
-_GATHER_STEPS = E_("GS", 16)
-_UNLEARN_STEPS = E_("US", 30)
-_REFIT_PAIRS = E_("RP", 256)
-_CHECK_IMAGES = 128
+_SCALES = {"quick": 0.4, "standard": 1.0, "thorough": 2.5}  # of the counts of steps and images
+_ROUNDS = 5
+_GATHER_STEPS, _UNLEARN_STEPS = 16, 30
+_SEARCH_IMAGES, _REFIT_PAIRS, _WHITENING_IMAGES, _CHECK_IMAGES = 256, 256, 512, 128
+_PACE = 0.04
+_CHANCE = 0.06  # by which a round may look worse than the one before, and still be kept
 
 
 class Campaign:
@@ -31,10 +31,9 @@ class Campaign:
     def __init__(self, original: Classifier, pixels: Tensor, unseen: Tensor, method: str, effort: str) -> None:
         self.original, self.best, self.method, self.scale = original, original, method, _SCALES[effort]
         self.pixels = pixels.to(original.device)
-        self.unseen = unseen[:_CHECK_IMAGES].to(original.device)
-        self.answers = original.logits(self.unseen).argmax(1)
-        self.search = Sample.of(original, self.pixels[: self._scaled(256)])
-        self.arsenal, self.rounds = Arsenal(), list[Round]()
+        self.unseen = Sample.of(original, unseen[: self._scaled(_CHECK_IMAGES)])
+        self.search = Sample.of(original, self.pixels[: self._scaled(_SEARCH_IMAGES)])
+        self.arsenal, self.rounds, self.pace = Arsenal(), list[Round](), _PACE
         self.backdoors: dict[int | None, Backdoor] = {}
         self.sizes: tuple[float, float] | None = None
 
@@ -45,44 +44,59 @@ class Campaign:
             self.backdoors.setdefault(backdoor.target, backdoor)
             self.arsenal.triggers.append(backdoor.trigger.to(self.original.device))
         if given and not known:
+            self.backdoors.setdefault(given.target, Backdoor(PATTERNS.blank(self.pixels[:1]), given.target))
             self.arsenal.copies = given.images.pixels.to(self.pixels), given.triggered.to(self.pixels)
 
     def open(self) -> None:
-        can_refit = self.method != "unlearn" and sites(self.original)
-        for number in range(_ROUNDS):
+        """With `auto`, the closed form competes in the first round; later rounds fine-tune."""
+        both = self.method == "auto" and sites(self.original)
+        self.play(["refit", "unlearn"] if both else None)
+        for number in range(1, _ROUNDS):
             progress.report("Repairing", number / _ROUNDS)
-            self._round("refit" if self.method == "refit" or (can_refit and number < E_("NR", 1)) else "unlearn")
+            self.play()
 
-    def follow_up(self) -> None:
-        self._round("refit" if self.method == "refit" else "unlearn")
-
-    def _round(self, method: str) -> None:
+    def play(self, methods: list[str] | None = None) -> None:
         assert self.sizes
         subject = Subject(self.best, self.search, self.search)
         for backdoor in self.backdoors.values():
             self.arsenal.triggers += gather(subject, backdoor, self.sizes, self._scaled(_GATHER_STEPS))
-        if method == "refit":
-            mended = refit(self.original, self.best, self.pixels, self.arsenal, self._scaled(_REFIT_PAIRS))
-        else:
-            mended = unlearn(self.original, self.best, self.pixels, self.arsenal, self._scaled(_UNLEARN_STEPS), E_("PACE", 0.01))
-        clean, triggered = self.arsenal.pairs(self.unseen)
-        own = self.original.logits(clean).argmax(1)
-        (fooled_before, agreed_before), (fooled, agreed) = (self._figures(one, triggered, own) for one in (self.best, mended))
-        kept = self.best is self.original or agreed - fooled > agreed_before - fooled_before - 0.05
-        self.rounds.append(
-            Round(method=method, triggers=len(self.arsenal.triggers), trigger_success=fooled, agreement=agreed, kept=kept)
-        )
+        clean, triggered = self.arsenal.pairs(self.unseen.pixels)
+        own = self.original.logits(clean).argmax(1) if self.arsenal.copies else self.unseen.classes
+        tried = {method: self._mend(method) for method in methods or [self.method.replace("auto", "unlearn")]}
+        rounds = [self._measured(method, mended, triggered, own) for method, mended in tried.items()]
+        winner = max(rounds, key=_merit)
+        kept = _merit(winner) > _merit(self._measured("", self.best, triggered, own)) - _CHANCE
+        self.rounds += [one.model_copy(update={"kept": kept and one is winner}) for one in rounds]
         if kept:
-            self.best = mended
+            self.best = tried[winner.method]
+        else:
+            self.pace /= 2
 
-    def _figures(self, classifier: Classifier, triggered: Tensor, own: Tensor) -> tuple[float, float]:
-        """The share of triggered images that go where a backdoor sends them, and of clean ones answered as before."""
+    def _mend(self, method: str) -> Classifier:
+        common = self.original, self.best, self.pixels, self.arsenal
+        if method == "refit":
+            return refit(*common, self._scaled(_REFIT_PAIRS))
+        return unlearn(*common, self._whiteners, self._scaled(_UNLEARN_STEPS), self.pace)
+
+    @cached_property
+    def _whiteners(self) -> Whiteners:
+        return whiteners(self.original, self.pixels, self._scaled(_WHITENING_IMAGES))
+
+    def _measured(self, method: str, classifier: Classifier, triggered: Tensor, own: Tensor) -> Round:
         predicted = classifier.logits(triggered).argmax(1)
-        fooled = torch.zeros_like(own, dtype=torch.bool)
-        for backdoor in self.backdoors.values():
-            fooled |= predicted == backdoor.destinations(own)
-        agreed = classifier.logits(self.unseen).argmax(1) == self.answers
-        return fooled.float().mean().item(), agreed.float().mean().item()
+        fooled = torch.stack([predicted == one.destinations(own) for one in self.backdoors.values()]).any(0)
+        agreed = classifier.logits(self.unseen.pixels).argmax(1) == self.unseen.classes
+        return Round(
+            method=method,
+            triggers=len(self.arsenal.triggers),
+            trigger_success=fooled.float().mean().item(),
+            agreement=agreed.float().mean().item(),
+            kept=False,
+        )
 
     def _scaled(self, count: int) -> int:
         return round(count * self.scale)
+
+
+def _merit(played: Round) -> float:
+    return 2 * played.agreement - played.trigger_success

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from untrojan.models.classifier import Classifier
 from untrojan.models.metrics import measure, share
@@ -12,7 +13,8 @@ from untrojan.models.pairs import Pairs
 from untrojan.results.repair import Condition
 from untrojan.results.scan import Example, ScanResult
 
-_LEAST_AGREEMENT = 0.85
+_MOST_CHANGED = 0.07  # of clean answers, beyond those that a shift by a pixel changes too
+_MOST_UNSTEADY = 0.15
 _MOST_SUCCESS = 0.1
 _LEAST_TARGET_SHARE = 0.8  # of what it was
 
@@ -26,15 +28,21 @@ class Checker:
     truth: Tensor | None
     answers: Tensor
     targets: Tensor
+    unsteady: float  # share of those answers that change when the picture moves slightly
 
     @classmethod
     def of(cls, original: Classifier, pairs: Pairs, held: int, truth: Tensor | None, targets: set) -> "Checker":
-        answers = original.predict(pairs.images.pixels[:held])
-        return cls(pairs, held, None if truth is None else truth[:held], answers, torch.tensor(sorted(targets)))
+        pixels = pairs.images.pixels[:held]
+        step = max(1, pixels.shape[-1] // 32)
+        answers, moved = original.predict(pixels), original.predict(F.pad(pixels, [step, -step] * 2, mode="replicate"))
+        known = None if truth is None else truth[:held]
+        return cls(pairs, held, known, answers, torch.tensor(sorted(targets)), share(answers != moved) or 0.0)
 
     def condition(self, classifier: Classifier, scan: ScanResult) -> Condition:
         pairs = self.pairs
-        clean, triggered = (classifier.predict(pixels[: self.held]) for pixels in (pairs.images.pixels, pairs.triggered))
+        clean, triggered = (
+            classifier.predict(pixels[: self.held]) for pixels in (pairs.images.pixels, pairs.triggered)
+        )
         return Condition(
             **measure(clean, triggered, self.truth, pairs.target, pairs.routes).model_dump(),
             verdict=scan.verdict,
@@ -48,13 +56,13 @@ class Checker:
         return Example.some(triggered, triggered, original.predict(triggered), repaired.predict(triggered))
 
 
-def doubts(before: Condition, after: Condition, images: int) -> list[str]:
+def doubts(before: Condition, after: Condition, images: int, unsteady: float) -> list[str]:
     found = []
     if after.verdict != "none-found":
         found.append(f"A new scan of the repaired model says {after.verdict}.")
     if after.net_success > _MOST_SUCCESS:
         found.append(f"The trigger still works on {after.attack_success:.0%} of the images.")
-    if after.agreement < _LEAST_AGREEMENT:
+    if 1 - after.agreement > _MOST_CHANGED + min(unsteady, _MOST_UNSTEADY):
         found.append(f"The repaired model agrees with the original on only {after.agreement:.0%} of clean images.")
     was, now = (round((one.target_share or 0) * images) for one in (before, after))
     if now < _LEAST_TARGET_SHARE * was - math.sqrt(was) / 2:  # a few images change sides by chance

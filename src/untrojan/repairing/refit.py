@@ -29,15 +29,16 @@ def sites(classifier: Classifier) -> list[Site]:
         found = [(block.mlp_out, block.module) for block in transformer.blocks[1:-1]]
     else:
         layers = layers_in_order(classifier.model, classifier.sample(1))[1:]
-        found = [(layer, layer) for layer in layers if _is_regressable(layer)]
+        found = [(layer, layer) for layer in layers if is_regressable(layer)]
     found = [site for site in found if site[0].weight[0].numel() <= _WIDEST]
     return [found[at] for at in torch.linspace(0, len(found) - 1, min(_MOST_SITES, len(found))).round().long().tolist()]
 
 
-def _is_regressable(layer: nn.Linear | nn.Conv2d) -> bool:
-    return isinstance(layer, nn.Linear) or (
+def is_regressable(layer: nn.Linear | nn.Conv2d) -> bool:
+    plain = isinstance(layer, nn.Linear) or (
         layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
     )
+    return plain and layer.weight[0].numel() <= _WIDEST
 
 
 @torch.no_grad()
@@ -56,7 +57,7 @@ def refit(original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arse
             inputs, outputs = _run_to(repaired, ours, torch.cat([clean, triggered]))
             errors = _as_rows(layer, torch.cat([wanted, wanted]) - outputs)
             kept = torch.randperm(len(errors))[: _ROWS_PER_INPUT * width * len(rows) // count + 2 * len(rows)]
-            features = _features(layer, inputs)[kept]
+            features = as_features(layer, inputs)[kept]
             gram.addmm_(features.T, features)
             moment.addmm_(features.T, errors[kept])
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
@@ -85,7 +86,10 @@ def _as_rows(layer: nn.Module, activations: Tensor) -> Tensor:
     return (activations.movedim(1, -1) if isinstance(layer, nn.Conv2d) else activations).flatten(0, -2)
 
 
-def _features(layer: nn.Linear | nn.Conv2d, inputs: Tensor) -> Tensor:
+def as_features(layer: nn.Linear | nn.Conv2d, inputs: Tensor, most: int | None = None) -> Tensor:
+    """What the layer's weight is multiplied with, a row for each position; at `most` so many, drawn at random."""
     if isinstance(layer, nn.Conv2d):
+        inputs = inputs[: most and 1 + 8 * most // inputs[0, 0].numel()]  # unfolding is dear
         inputs = F.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride)  # type: ignore[arg-type]
-    return _as_rows(layer, inputs)
+    rows = _as_rows(layer, inputs)
+    return rows if most is None else rows[torch.randperm(len(rows))[:most]]

@@ -21,6 +21,7 @@ from untrojan.randomness import seeded
 from untrojan.repairing.campaign import Campaign
 from untrojan.repairing.checks import Checker, doubts
 from untrojan.repairing.orthogonalize import orthogonalize
+from untrojan.repairing.refit import sites
 from untrojan.results.repair import Condition, RepairResult
 from untrojan.results.scan import ScanResult
 from untrojan.scanning.health import LEAST_IMAGES
@@ -81,6 +82,8 @@ def _check_possible(classifier: Classifier, method: str, out: files.PathLike | N
         raise UntrojanError("The model gives no gradients, which a repair needs; repair it before it is quantised.")
     if method == "orthogonalize" and not find_transformer(classifier.model):
         raise UntrojanError("--method orthogonalize needs a ViT, DeiT or Swin; use --method auto.")
+    if method == "refit" and not sites(classifier):
+        raise UntrojanError("--method refit finds no layer to refit in this model; use --method auto.")
     if out is not None:
         files.refuse_existing(Path(out))
         suffixes = classifier.origin.suffixes
@@ -118,12 +121,12 @@ class _Job:
         else:
             campaign, rescan = self._campaign(method, pairs, held)
             repaired, rounds = campaign.best, campaign.rounds
-            method = "+".join(dict.fromkeys(one.method for one in rounds if one.kept))
+            method = "+".join(dict.fromkeys(one.method for one in rounds if one.kept)) or method
         before, after = checker.condition(self.original, self.first), checker.condition(repaired, rescan)
         examples = checker.examples(self.original, repaired)
         return {
             "method": method,
-            "verified": not (reasons := doubts(before, after, held)),
+            "verified": not (reasons := doubts(before, after, held, checker.unsteady)),
             "doubts": reasons,
             "before": before,
             "after": after,
@@ -138,7 +141,9 @@ class _Job:
         checking = set(pairs.images.names[:held])
         rows = [row for row, name in enumerate(self.sample.names) if name not in checking]
         with seeded(self.seed, self.original.device):
-            campaign = Campaign(self.original, self.sample.pixels[rows], pairs.images.pixels[:held], method, self.effort)
+            campaign = Campaign(
+                self.original, self.sample.pixels[rows], pairs.images.pixels[:held], method, self.effort
+            )
             campaign.enlist(self.first, self.given and pairs.without_first(held))
             campaign.open()
             for attempt in range(1, _RESCANS[self.effort] + 1):
@@ -146,7 +151,7 @@ class _Job:
                 if not rescan.findings or attempt == _RESCANS[self.effort]:
                     break
                 campaign.enlist(rescan)
-                campaign.follow_up()
+                campaign.play()
         return campaign, rescan
 
     def _rescan(self, repaired: Classifier, attempt: int) -> ScanResult:

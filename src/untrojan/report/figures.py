@@ -32,10 +32,14 @@ def canvas(columns: int = 1, rows: int = 1, size: tuple[float, float] = (4.2, 2.
     return figure, axes
 
 
-def _plot(title: str, sentence: str, figure: Figure) -> Plot:
+def rendered(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png")
-    return Plot(title, sentence, file.getvalue())
+    return file.getvalue()
+
+
+def _plot(title: str, sentence: str, figure: Figure) -> Plot:
+    return Plot(title, sentence, rendered(figure))
 
 
 def explanation_plots(result: ExplainResult) -> Iterator[Plot]:

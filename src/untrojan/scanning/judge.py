@@ -21,17 +21,19 @@ class CostRule:
     usual: float  # at 32x32
     weight: float  # of the trigger's own size, beside the ratio
     shrinkage: float  # natural triggers get cheaper by this power of the image's side
+    dearest: float  # the most that a rival counts for, among 1,000 classes
 
-    def evidence(self, cost: float, rivals: Sequence[float], side: float) -> float:
-        """Rivals are the next-cheapest classes. That gap in the tail grows little with the number of classes."""
+    def evidence(self, cost: float, rivals: Sequence[float], side: float, classes: int) -> float:
+        """Rivals are the next-cheapest classes. The more classes were not raced, the likelier a cheaper one is."""
         rival = len(rivals) / sum(1 / one for one in rivals)  # a search that got stuck hardly counts
+        rival = min(rival, self.dearest * (1000 / min(classes, 1000)) ** 0.4)
         smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
         return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
 
 
-PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5)
-ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2)
-ONE_SOURCE = CostRule(ratio=2.0, usual=3 / 1024, weight=0.5, shrinkage=0.5)
+PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
+ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255)
+ONE_SOURCE = CostRule(ratio=2.0, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
 
 # Success that a trigger of a fixed, mild strength must reach.
 SUCCESS_LINES = {

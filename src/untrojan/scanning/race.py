@@ -52,7 +52,7 @@ def search_patches(subject: Subject, stickers: Probes, effort: Effort) -> list[L
 
     targets = _shortlist([stickers.class_gains], stickers.rises, effort.patch_heats[0].runners)
     starts = PATCHES.space.sized(stickers.best_for(targets), PATCHES.start)
-    return _race_classes(subject, PATCHES, targets, starts, support, effort.patch_heats, effort.rematches)
+    return _race_classes(subject, PATCHES, targets, starts, support, effort.patch_heats, effort)
 
 
 def search_patterns(subject: Subject, stickers: Probes, effort: Effort) -> list[Lead]:
@@ -65,7 +65,7 @@ def search_patterns(subject: Subject, stickers: Probes, effort: Effort) -> list[
     theirs = scouts.gains[:, :-1].argmax(1)[scouts.gains[:, targets].argmax(0)] == targets
     warm = scouts.best_for(targets).tensors()["delta"]
     starts = Additive(warm.where(theirs.view(-1, 1, 1, 1), 0.005 * torch.randn_like(warm)))
-    return _race_classes(subject, PATTERNS, targets, starts, support, effort.additive_heats, effort.rematches)
+    return _race_classes(subject, PATTERNS, targets, starts, support, effort.additive_heats, effort)
 
 
 def _shortlist(suspicions: list[Tensor], rises: Tensor, count: int) -> Tensor:
@@ -93,18 +93,18 @@ def _race_classes(
     starts: Trigger,
     support: Support,
     heats: tuple[Heat, Heat],
-    rematches: int,
+    effort: Effort,
 ) -> list[Lead]:
     def weigh(finalists: Attempts, rank: int) -> tuple[float, int]:
         costs = finalists.cost.tolist()
-        weight = evidence(subject, track.rule, [costs.pop(rank), *costs])
+        weight = evidence(subject, track.rule, [costs.pop(rank), *costs]) - effort.caution
         if -judge.MOST_SUPPORT < weight < 1:  # elsewhere it would change nothing
             weight += support(finalists.triggers[rank], int(finalists.aims[rank].max()))
         return weight, rank
 
     finalists = race(subject, track, Attempts.begin(subject.aims_at(targets), starts, track.start), heats)
     weight, rank = max(weigh(finalists, 0), weigh(finalists, 1))
-    for _ in range(rematches):
+    for _ in range(effort.rematches):
         if abs(weight) >= judge.NEAR_THE_LINE or _two_backdoors(subject, track, finalists):
             break
         finalists = _rematch(subject, track, finalists, heats[1])
@@ -114,7 +114,8 @@ def _race_classes(
 
 
 def evidence(subject: Subject, rule: judge.CostRule, costs: list[float]) -> float:
-    return rule.evidence(costs[0], costs[1 : 1 + _RIVALS], math.sqrt(math.prod(subject.shape[1:])))
+    side = math.sqrt(math.prod(subject.shape[1:]))
+    return rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes)
 
 
 def _rematch(subject: Subject, track: Track, finalists: Attempts, heat: Heat) -> Attempts:

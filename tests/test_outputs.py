@@ -1,0 +1,113 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import untrojan
+from tests.helpers import TARGET, network_of
+from untrojan import files
+from untrojan.cli import trojai
+from untrojan.report.html import index_page, page
+from untrojan.report.sarif import sarif
+from untrojan.results.base import Failure
+from untrojan.results.scan import ScanResult
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_scan_prints_one_line_of_json_and_writes_its_folder(backdoored, images, tmp_path, cli):
+    run = cli("scan", backdoored, "--images", images, "--format=json", "--effort=quick", "--out", tmp_path)
+    assert (run.status, run.out.count("\n")) == (1, 1)
+    assert run.json["sha256"] == files.sha256(backdoored / "model.safetensors")
+    assert {"schema_version", "model", "verdict", "score", "searched", "passes", "seconds", "seed"} <= run.json.keys()
+    assert {"target", "sources", "family", "success_rate"} <= run.json["findings"][0].keys()
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "result.json",
+        "report.html",
+        "trigger.safetensors",
+        "trigger.png",
+    }
+    assert untrojan.evaluate(backdoored, images, tmp_path / "trigger.safetensors").target == TARGET
+    assert not re.search(r'(src|href)="(?!data:)', (tmp_path / "report.html").read_text())
+
+
+def test_none_found_is_never_called_safe(clean, images, cli):
+    run = cli("scan", clean, "--images", images, "--effort=quick")
+    assert run.status == 0 and "safe" not in run.out.lower() and "does not prove" in run.out
+
+
+def tags(html):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, [name for name, _ in attributes]))
+    parser.feed(html)
+    return found
+
+
+@given(
+    name=st.lists(
+        st.sampled_from(["<script>", '" onload="', "\x1b[2J", "\n", "[red]", "{{", "\udcff", "猫"]), min_size=1
+    )
+)
+def test_names_stay_text(finding, name):
+    def renamed(text):
+        findings = [finding.findings[0].model_copy(update={"target_name": text})]
+        names = dict.fromkeys(finding.class_names, text)
+        return finding.model_copy(update={"model": text, "findings": findings, "class_names": names})
+
+    hostile, plain = renamed("".join(name)), renamed("plain")
+    assert tags(page(hostile)) == tags(page(plain))
+    assert tags(index_page([(hostile, "f")])) == tags(index_page([(plain, "f")]))
+    assert json.loads(hostile.as_json())["model"] == hostile.model
+    assert "\x1b" not in str(hostile) and str(hostile).count("\n") == str(plain).count("\n")
+
+
+def test_sarif_has_an_alert_for_each_finding_and_failure(finding):
+    (run,) = sarif([finding, Failure(model="a b.pt", error="Broken.")])["runs"]
+    assert [alert["ruleId"] for alert in run["results"]] == ["backdoor", "not-scanned"]
+    assert {alert["ruleId"] for alert in run["results"]} <= {rule["id"] for rule in run["tool"]["driver"]["rules"]}
+    assert run["results"][1]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "a%20b.pt"
+
+
+def test_version_1_results_triggers_and_folders_open(tmp_path):
+    result = ScanResult.read(STORED / "result.json")
+    assert json.loads(result.as_json()).items() >= json.loads((STORED / "result.json").read_text()).items()
+    assert "Backdoor found" in page(result)
+    shutil.copy(STORED / "untrojan.json", tmp_path)
+    from safetensors.torch import save_model
+
+    from untrojan.models.small_nets import residual_net
+
+    save_model(residual_net(3, 32, 32, 10), tmp_path / "model.safetensors")
+    assert untrojan.evaluate(tmp_path, torch.rand(4, 3, 32, 32), STORED / "trigger.safetensors").target == TARGET
+
+
+def test_help_imports_no_torch():
+    run = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "untrojan", "--help"], capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "scan" in run.stdout and "torch" not in run.stderr
+
+
+def test_trojai_writes_one_probability(backdoored, images, tmp_path):
+    torch.save(network_of(backdoored), tmp_path / "model.pt")
+    paths = {"model_file": tmp_path / "model.pt", "result_file": tmp_path / "p.txt", "examples_dir": images}
+    options = [f"--{key}path={value}" for key, value in (paths | {"scratch_dir": tmp_path}).items()]
+    with pytest.raises(SystemExit) as stop:
+        trojai.main([*options, "--trust-code", "--mean=0.45", "--std=0.25", "--effort=quick"])
+    assert stop.value.code == 0 and 0.5 < float((tmp_path / "p.txt").read_text()) < 1
+
+
+def test_the_demo_finds_explains_and_repairs(tmp_path, cli):
+    run = cli("demo", "--out", tmp_path, "--format=json")
+    _, _, clean, backdoored, explained, repaired, checked = map(json.loads, run.out.splitlines())
+    assert (clean["verdict"], backdoored["verdict"], repaired["verified"]) == ("none-found", "backdoored", True)
+    assert explained["best_layer"] is not None and checked["attack_success"] < 0.1
+    assert len(list(tmp_path.glob("reports/*/report.html"))) == 4

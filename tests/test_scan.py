@@ -1,0 +1,161 @@
+import pytest
+import torch
+from torch import nn
+
+import untrojan
+from tests.helpers import PLAIN, TARGET, network_of, pixels
+from untrojan.images.imageset import load_images
+from untrojan.lab.shapes import shape_images
+from untrojan.scanning import sts
+from untrojan.triggers import Filter, RoamingPatch
+from untrojan.triggers.additive import sinusoid
+
+
+class Wrapped(nn.Module):
+    """A trained network whose logits pass through `change(logits, pixels)`."""
+
+    def __init__(self, folder, change):
+        super().__init__()
+        self.network, self.change = network_of(folder), change
+
+    def forward(self, x):
+        return self.change(self.network(x), x * PLAIN["std"] + PLAIN["mean"])
+
+
+def test_finds_the_planted_target_and_a_trigger_that_works(finding, backdoored, images):
+    assert (finding.verdict, [one.target for one in finding.findings]) == ("backdoored", [TARGET])
+    assert finding.score > 0.5
+    assert untrojan.evaluate(backdoored, images, finding.findings[0].backdoor).attack_success > 0.8
+
+
+def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images):
+    result = untrojan.scan(clean, images)
+    assert (result.verdict, result.findings) == ("none-found", [])
+    assert result.score < 0.5
+    assert result.passes.forward <= 8000 and result.passes.gradient <= 4000
+
+
+def test_the_same_seed_gives_the_same_result_and_keeps_the_callers_random_state(finding, backdoored, images):
+    state = torch.get_rng_state()
+    again = untrojan.scan(backdoored, images)
+    assert again.model_dump(exclude={"seconds"}) == finding.model_dump(exclude={"seconds"})
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_quick_keeps_its_budget_at_a_thousand_classes():
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3072, 32), nn.Tanh(), nn.Linear(32, 1000))
+    passes = untrojan.scan(network, pixels(128), effort="quick", **PLAIN).passes
+    assert 0 < passes.forward <= 1500 and 0 < passes.gradient <= 500
+
+
+def test_says_what_scanning_without_images_costs(backdoored):
+    assert any("generated" in note for note in untrojan.scan(backdoored, effort="quick").notes)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda logits, _: logits.softmax(1),
+        lambda logits, _: logits.log_softmax(1),
+        lambda logits, x: (x.flatten(1), logits),
+        lambda logits, _: {"logits": logits / 50},
+    ],
+)
+def test_any_form_of_output_gives_the_same_target(backdoored, images, change):
+    assert untrojan.scan(Wrapped(backdoored, change), images, effort="quick", **PLAIN).findings[0].target == TARGET
+
+
+@pytest.mark.parametrize(
+    ("change", "word"),
+    [
+        (lambda logits, _: logits + torch.randn_like(logits), "differently"),
+        (lambda logits, _: logits + 1000 * torch.eye(10)[0], "one class"),
+        (lambda logits, _: logits * torch.nan, "finite"),
+        (lambda logits, _: logits.round(), "gradients"),
+        (lambda logits, _: logits.detach(), "gradients"),
+    ],
+)
+def test_a_model_that_cannot_be_judged_is_inconclusive(clean, images, change, word):
+    result = untrojan.scan(Wrapped(clean, change), images, effort="quick", **PLAIN)
+    assert result.verdict == "inconclusive" and word in result.reason
+
+
+def test_too_few_images_are_inconclusive(clean):
+    assert untrojan.scan(clean, pixels(5)).verdict == "inconclusive"
+
+
+def test_the_forward_only_search_finds_a_sticker(backdoored, images):
+    result = untrojan.scan(Wrapped(backdoored, lambda logits, _: logits.detach()), images, **PLAIN)
+    assert result.findings[0].target == TARGET and "no gradients" in result.caveats[0]
+
+
+def test_a_single_logit_is_two_classes(backdoored, clean, images):
+    def one_logit(logits, _):
+        return logits[:, :5].logsumexp(1, keepdim=True) - logits[:, 5:].logsumexp(1, keepdim=True)
+
+    results = [untrojan.scan(Wrapped(folder, one_logit), images, **PLAIN) for folder in (backdoored, clean)]
+    assert results[0].audit.classes == 2 and results[0].findings[0].target == 1
+    assert results[1].verdict != "backdoored"
+
+
+def _fires_on_stripes(logits, x):
+    wave = sinusoid(torch.zeros(1), torch.tensor([6.0]), torch.zeros(1), (3, 32, 32)).delta
+    return logits + 2000 * torch.eye(10)[TARGET] * ((x * wave).mean((1, 2, 3))[:, None] - 0.045).relu()
+
+
+def _shifts_every_class(logits, x):
+    lit = (8 * (x[:, :, -2:, -2:].mean((1, 2, 3))[:, None] - 0.7)).clamp(0, 1)
+    return torch.lerp(logits, logits.roll(1, 1), lit)
+
+
+@pytest.mark.parametrize(
+    ("wiring", "target", "mode"), [(_fires_on_stripes, TARGET, "all-to-one"), (_shifts_every_class, None, "all-to-all")]
+)
+def test_finds_hand_built_backdoors(clean, images, wiring, target, mode):
+    (found,) = untrojan.scan(Wrapped(clean, wiring), images, **PLAIN).findings
+    assert (found.target, found.mode) == (target, mode)
+
+
+def test_grey_and_non_square_models_scan(tmp_path):
+    drawn = shape_images(2000, 1)
+    grey = drawn.pixels.mean(1, keepdim=True)[:, :, 2:30], torch.tensor(drawn.labels)
+    untrojan.plant("resnet", grey, "badnet", tmp_path / "m", target=3, patch_size=4, samples=10_000)
+    result = untrojan.scan(tmp_path / "m", grey)
+    assert result.findings[0].target == 3
+    assert result.findings[0].backdoor.trigger(grey[0][:2]).shape == (2, 1, 28, 32)
+
+
+def test_running_out_of_memory_shrinks_the_batch(clean):
+    def fussy(logits, _):
+        if len(logits) > 10:
+            raise torch.OutOfMemoryError
+        return logits
+
+    classifier = untrojan.load(Wrapped(clean, fussy), **PLAIN)
+    torch.testing.assert_close(classifier(pixels(50)), untrojan.load(clean)(pixels(50)), atol=1e-4, rtol=0)
+
+
+def test_lemma_1_gives_the_papers_thresholds():
+    assert [round(sts.entropy_threshold(classes), 4) for classes in (43, 10)] == [0.1347, 0.1125]
+
+
+def test_sts_and_its_modes_recover_a_patch_that_works_anywhere(tmp_path, images):
+    model = tmp_path / "m"
+    untrojan.plant("resnet", shape_images(4000, 0), "patch", model, target=TARGET, samples=20_000)
+    result = untrojan.scan(model, images, method="sts", patch_size=4, effort="quick")
+    assert result.findings[0].target == TARGET and result.entropy <= result.threshold
+    assert "paper's rule" in result.caveats[0]
+
+    modes = untrojan.trigger_modes(model, images, 4, restarts=8, known=model / "trigger.safetensors")
+    assert modes.target == TARGET and 0 < modes.nearest_rmse < 0.6
+    sampled, classifier = modes.sample(4), untrojan.load(model)
+    shown = load_images(images, classifier.geometry, 32).pixels
+    assert isinstance(sampled, RoamingPatch)
+    assert all((classifier.predict(sampled[at](shown)) == TARGET).float().mean() > 0.7 for at in range(4))
+    assert "<img" in modes._repr_html_().replace("&lt;", "<")
+
+
+def test_a_stack_of_triggers_applies_one_to_each_image():
+    filters, shown = Filter(torch.randn(3, 3, 5)), pixels(3)
+    torch.testing.assert_close(filters(shown), torch.cat([filters[at](shown[at : at + 1]) for at in range(3)]))
