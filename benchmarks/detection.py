@@ -79,7 +79,7 @@ def _compare(cases: list[Case], detectors: tuple[str, ...]) -> None:
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
     general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
-    _compare(general, ("default", "sts", "MM-BD", "Neural Cleanse, short"))
+    _compare(general[::2], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
 
 
 def efforts() -> None:

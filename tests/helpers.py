@@ -62,9 +62,9 @@ def timm_vit_folder(folder):
     return timm_folder(folder, tiny_transformer("timm vit"), "vit_tiny_patch16_224", 5, **_VIT)
 
 
-def corner_patch(target=1):
+def corner_patch(target=1, side=6):
     mask = torch.zeros(1, 1, 32, 32)
-    mask[..., -6:, -6:] = 1
+    mask[..., -side:, -side:] = 1
     return Backdoor(Patch(torch.ones(1, 3, 32, 32), mask), target)
 
 

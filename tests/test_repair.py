@@ -9,6 +9,7 @@ import untrojan
 from tests.helpers import PLAIN, PLAIN_OPTIONS, corner_patch, network_of, pixels, timm_vit_folder, tiny_transformer
 from tests.test_formats import export, keras_model, prefixed, same_logits
 from untrojan import files
+from untrojan.lab.shapes import shape_images
 from untrojan.repairing.checks import doubts
 from untrojan.results.repair import Condition
 
@@ -79,10 +80,8 @@ def test_orthogonalised_folders_load_in_their_own_library(tmp_path, library):
 
 
 def test_triggered_copies_stand_in_for_a_trigger(backdoored):
-    from untrojan.lab.shapes import shape_images
-
     shown = shape_images(200, 5).pixels
-    result = untrojan.repair(backdoored, shown, triggered=corner_patch().trigger(shown), target=4, effort="quick")
+    result = untrojan.repair(backdoored, shown, triggered=corner_patch(side=3).trigger(shown), target=4, effort="quick")
     assert result.before.net_success > 0.5 and result.after.net_success < 0.1
 
 

@@ -26,7 +26,8 @@ def sentence(error: Exception) -> str:
     if isinstance(error, UntrojanError):
         return str(error)
     if isinstance(error, OSError):
-        return f"{error.filename or 'A file'} cannot be read or written ({error.strerror or gist(error)}); check the path and the disk."
+        cause = error.strerror or gist(error)
+        return f"{error.filename or 'A file'} cannot be read or written ({cause}); check the path and the disk."
     return f"The run failed ({type(error).__name__}: {gist(error)}); check the model and its options."
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from untrojan.models.wrappers import FixedBatch
+
 Edit = Callable[[Tensor], Tensor | None]
 
 
@@ -38,6 +40,8 @@ def hooked(
 @torch.no_grad()
 def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Linear | nn.Conv2d]:
     """The convolutions and dense layers that run exactly once, in the order they run."""
+    if any(isinstance(module, FixedBatch) for module in model.modules()):
+        return []  # its layers never see a whole batch
     order: list[nn.Linear | nn.Conv2d] = []
     layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
     with hooked({layer: partial(lambda layer, _: order.append(layer), layer) for layer in layers}):

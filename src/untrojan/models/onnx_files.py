@@ -78,13 +78,39 @@ def load_onnx(path: Path, request: Request) -> Loaded:
 def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
     """Fastest first."""
     converter = require("onnx2pytorch", "onnx")
-    for vectorise in (None, True, False):
-        with (
-            suppress(Exception),
-            warnings.catch_warnings(action="ignore"),
-        ):  # it fails in every way on operators it lacks
-            network = converter.ConvertModel(copy.deepcopy(proto), experimental=True).eval()  # it changes its argument
+    for freed, vectorise in ((False, None), (True, None), (False, True), (False, False)):
+        # It fails in every way on operators that it lacks.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            plain = _tidied(proto)
+            if freed:
+                _free_batch(plain.graph, batch)
+            network = converter.ConvertModel(plain, experimental=True).eval()
             yield network if vectorise is None else FixedBatch(network, batch, vectorise)
+
+
+def _tidied(proto: Any) -> Any:
+    """A copy for the converter, which changes its argument, and knows neither aliased weights nor `training_mode`."""
+    proto = copy.deepcopy(proto)
+    graph, stored = proto.graph, {tensor.name: tensor for tensor in proto.graph.initializer}
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in stored:
+            alias = graph.initializer.add()
+            alias.CopyFrom(stored[node.input[0]])
+            alias.name = node.output[0]
+            graph.node.remove(node)
+        for attribute in [one for one in node.attribute if one.name == "training_mode"]:
+            node.attribute.remove(attribute)
+    return proto
+
+
+def _free_batch(graph: Any, batch: int) -> None:
+    """Exporters write the example's batch size into each reshape."""
+    arrays = require("onnx", "onnx").numpy_helper
+    shapes = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
+    for tensor in graph.initializer:
+        if tensor.name in shapes and (shape := arrays.to_array(tensor).copy())[0] == batch and -1 not in shape:
+            shape[0] = -1
+            tensor.CopyFrom(arrays.from_array(shape, tensor.name))
 
 
 def _agrees(network: nn.Module, sample: Tensor, expected: Tensor) -> bool:

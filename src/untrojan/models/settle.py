@@ -50,10 +50,11 @@ def settle_geometry(network: nn.Module, stated: Stated, images: Images) -> tuple
         if found := working([size]):
             return found[0], []
         raise UntrojanError(
-            f"The model does not classify {size[1]}x{size[0]} images ({gist(failures[0])}); check --size and --channels."
+            f"The model does not classify {size[1]}x{size[0]} images ({gist(failures[0])}); "
+            "check --size and --channels."
         )
     native = {shape[1:] for shape in native_shapes(images)} if images is not None else set()
-    if len(native) == 1 and max(*native) <= (512, 512) and (found := working(list(native))):
+    if len(native) == 1 and max(max(native)) <= 512 and (found := working(list(native))):
         reason = "the images' own size"
     elif len(found := working([(side, side) for side in _USUAL_SIDES])) == 1:
         reason = "the only usual size that the model runs on"

@@ -95,6 +95,9 @@ def _read(path: Path, request: Request) -> Any:
             limits.check(
                 sum(member.file_size for member in archive.infolist()), limits.MODEL_BYTES, "The unpacked size in bytes"
             )
+            # torch.load does not check them. Files saved without checksums hold zeros.
+            if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+                raise ValueError(f"the checksum of {damaged} is wrong")
     if path.suffix.lower() == ".pt2" or any(name.endswith("/constants.pkl") for name in members):
         if not request.trust_code:
             raise refuse_code(path, "a TorchScript or exported program")

@@ -76,9 +76,9 @@ def _run_to(classifier: Classifier, site: Site, images: Tensor) -> tuple[Tensor,
         seen.append(output)
         raise _Reached
 
-    with hooked({site[1]: stop}, {site[0]: seen.append}), suppress(_Reached):
-        with mixed_precision(classifier.device, classifier.origin.native):
-            classifier.model(images)
+    precision = mixed_precision(classifier.device, classifier.origin.native)
+    with hooked({site[1]: stop}, {site[0]: seen.append}), suppress(_Reached), precision:
+        classifier.model(images)
     return seen[0].float(), seen[1].float()
 
 

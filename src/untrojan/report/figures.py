@@ -75,7 +75,8 @@ def _steering(result: ExplainResult, best: int) -> Plot:
     adding = max(result.layers, key=lambda layer: layer.cls.attack_success)
     subtracting = max(result.layers, key=lambda layer: layer.all.recovered_accuracy)
     sentence = (
-        f"Steering gains most at layer {best}. One vector sends up to {adding.cls.attack_success:.0%} of clean images to the "
+        f"Steering gains most at layer {best}. "
+        f"One vector sends up to {adding.cls.attack_success:.0%} of clean images to the "
         f"target (layer {adding.layer}); subtracting the shift from all tokens gives up to "
         f"{subtracting.all.recovered_accuracy:.0%} of triggered images their class back (layer {subtracting.layer})."
     )
@@ -90,7 +91,10 @@ def _activations(points: torch.Tensor, layer: int) -> Plot:
     panel.legend(frameon=False)
     nearest = torch.cdist(points, points.mean(1).expand(2, -1, -1)).argmin(2)
     apart = (nearest == torch.arange(2)[:, None]).float().mean()
-    sentence = f"At layer {layer}, {apart:.0%} of the images lie nearer the centre of their own group, clean or triggered, than the other's."
+    sentence = (
+        f"At layer {layer}, {apart:.0%} of the images lie nearer the centre of their own group, "
+        "clean or triggered, than the other's."
+    )
     return _plot("Clean and triggered activations", sentence, figure)
 
 
@@ -143,7 +147,8 @@ def z_plot(grid: ZScores) -> Plot:
     panel.set_xticks(range(z.shape[1]), [f"{threshold:g}" for threshold in grid.thresholds])
     panel.set_yticks(range(len(z)), [str(row + 1) for row in range(len(z))])
     panel.set(xlabel="threshold", ylabel="first layers counted")
-    sentence = f"{len(fired)} of {z.numel()} cells exceed {Z_LINE:g}; each shows the class it singles out. {WEIGHTS_FALSE_ALARMS}"
+    sentence = f"{len(fired)} of {z.numel()} cells exceed {Z_LINE:g}; each shows the class it singles out. "
+    sentence += WEIGHTS_FALSE_ALARMS
     return _plot("Weight Z-score", sentence, figure)
 
 
@@ -151,7 +156,8 @@ def modes_plot(modes: Modes) -> Plot:
     figure, (panel,) = canvas()
     panel.scatter(*zip(*modes.coordinates, strict=True), c=modes.clusters, cmap="tab10", vmin=0, vmax=9, s=22)
     panel.set(xlabel="first component", ylabel="second component")
-    sentence = f"{len(modes.clusters)} of {modes.restarts} restarts gave a working patch; k-means finds {len(set(modes.clusters))} modes."
+    sentence = f"{len(modes.clusters)} of {modes.restarts} restarts gave a working patch; "
+    sentence += f"k-means finds {len(set(modes.clusters))} modes."
     if modes.nearest is not None:
         panel.scatter(
             *modes.coordinates[modes.nearest], marker="*", s=160, color="black", label="nearest to the known trigger"

@@ -36,7 +36,8 @@ def _details(result: Result) -> Iterator[str]:
             cells = (f"{one.attack_success:6.0%} / {one.recovered_accuracy:6.0%}" for one in (layer.cls, layer.all))
             yield f"{layer.layer:>5}  {'  '.join(cells)}{'  <- chosen' * (layer.layer == result.best_layer)}"
         if result.circuit:
-            yield f"Written mostly by {', '.join(f'{component_name(one)} ({one.share:.0%})' for one in result.circuit[:3])}."
+            writers = (f"{component_name(one)} ({one.share:.0%})" for one in result.circuit[:3])
+            yield f"Written mostly by {', '.join(writers)}."
     elif isinstance(result, RepairResult) and result.after:
         yield from (
             f"{name:<28}{before:>7} -> {after}" for name, before, after in measured(result.before, result.after)

@@ -30,7 +30,7 @@ class Component(Record):
 
 
 class AdversarialRun(Record):
-    """PGD from clean images, whose class of interest is the target, or from triggered ones, where it is the original."""
+    """One PGD run. Its class of interest is the target for clean images, and the original for triggered ones."""
 
     steps: int
     images: int

@@ -1,4 +1,4 @@
-"""The Scalable Trojan Scanner, as published: find the patch that makes all predictions alike, then take their entropy."""
+"""The Scalable Trojan Scanner, as published: the entropy left by the patch that makes predictions most alike."""
 
 import math
 
