@@ -10,11 +10,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_model
 
 import untrojan
 from tests.helpers import TARGET, network_of
 from untrojan import files
 from untrojan.cli import trojai
+from untrojan.models.small_nets import residual_net
 from untrojan.report.html import index_page, page
 from untrojan.report.sarif import sarif
 from untrojan.results.base import Failure
@@ -81,10 +83,6 @@ def test_version_1_results_triggers_and_folders_open(tmp_path):
     assert json.loads(result.as_json()).items() >= json.loads((STORED / "result.json").read_text()).items()
     assert "Backdoor found" in page(result)
     shutil.copy(STORED / "untrojan.json", tmp_path)
-    from safetensors.torch import save_model
-
-    from untrojan.models.small_nets import residual_net
-
     save_model(residual_net(3, 32, 32, 10), tmp_path / "model.safetensors")
     assert untrojan.evaluate(tmp_path, torch.rand(4, 3, 32, 32), STORED / "trigger.safetensors").target == TARGET
 

@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model file, a model folder or a Hugging Face name.")]
 _IMAGES = Option("--images", metavar="PATH", help="Clean images: a folder, a Parquet file or an .npz file.")
-Images, OptionalImages = Annotated[str, _IMAGES], Annotated[str | None, _IMAGES]
+Images = Annotated[str, _IMAGES]
+OptionalImages = Annotated[str | None, _IMAGES]
 Folder = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Write result.json, report.html and triggers here.")
 ]

@@ -30,9 +30,9 @@ def with_copies(images: ImageSet, copies: Images, geometry: Geometry) -> tuple[I
     row_of, matched = {}, []
     for row, (name, stem) in enumerate(zip(images.names, own_names, strict=True)):
         unique = by_name[stem][0] if len(by_name[stem]) == 1 and not repeated else None
-        if (entry := by_path.get(_without_ending(name), unique)) and entry.name not in row_of:
-            row_of[entry.name] = row
-            matched.append(entry)
+        if (copy := by_path.get(_without_ending(name), unique)) and copy.name not in row_of:
+            row_of[copy.name] = row
+            matched.append(copy)
     if not matched:
         raise UntrojanError("No triggered image has the name of one in --images; give copies with the same file names.")
     triggered = decoded(Catalogue(matched), geometry, "the triggered images")

@@ -15,7 +15,7 @@ from torch import Tensor
 from untrojan import limits
 from untrojan.errors import UntrojanError, explained, gist
 from untrojan.images import arrays, folders
-from untrojan.images.catalogue import Catalogue
+from untrojan.images.catalogue import Catalogue, Entry
 from untrojan.images.geometry import Geometry
 
 Images = Any  # a path, tensor, array, (images, labels) pair, Dataset, DataLoader or list of pictures
@@ -53,7 +53,8 @@ def load_images(
 
 def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
     pixels = torch.empty(len(catalogue.entries), *geometry.shape)
-    kept, problem = [], "it holds none"
+    kept: list[Entry] = []
+    problem = "it holds none"
     for entry in catalogue.entries:
         try:
             pixels[len(kept)] = geometry.fit(entry.read())

@@ -23,7 +23,7 @@ class Truth:
 
 def match_labels(images: ImageSet, model_labels: Sequence[str] | None, class_count: int) -> Truth:
     """By name where the names agree, else by number. Anything else is a mismatch, never a guess."""
-    given = {label for label in images.labels if label not in (None, UNLABELLED)}
+    given: set[int | str | None] = set(images.labels) - {None, UNLABELLED}
     if not given:
         return Truth(None)
     own = images.class_names

@@ -29,7 +29,8 @@ def read_parquet(path: Path, limit: int, seed: int) -> Catalogue:
     labels = file.read([column]).column(0).to_pylist() if column else [None] * count
     chosen = spread(labels, limit, seed)
 
-    cells, start, wanted = {}, 0, np.sort(np.array(chosen, int))
+    cells: dict[int, dict[str, bytes] | bytes] = {}
+    start, wanted = 0, np.sort(np.array(chosen, int))
     for batch in file.iter_batches(256, columns=["image" if "image" in pictures else pictures[0]]):
         rows = wanted[slice(*wanted.searchsorted([start, start + len(batch)]))]
         cells.update(zip(rows.tolist(), batch.column(0).take(rows - start).to_pylist(), strict=True))

@@ -28,7 +28,7 @@ class _HalfPrecision(nn.Module):
 
 def _channels_last(model: Logits, _pixels: Tensor) -> nn.Module:
     model.memory_format = torch.channels_last
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
@@ -46,7 +46,7 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
     for name, x in inputs:
         # A convolution in another block may also feed a shortcut, as the stem of a pre-activation net does.
         if (layer := producers.get(id(x))) and convolutions[layer].rpartition(".")[0] == name.rpartition(".")[0]:
-            model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, model.get_submodule(name)))  # type: ignore[type-var]
+            model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, model.get_submodule(name)))  # type: ignore[arg-type]
             model.set_submodule(name, nn.Identity())
     return model.requires_grad_(False)
 

@@ -36,11 +36,8 @@ def find_states(saved: Any, path: str = "", depth: int = 3) -> dict[str, State]:
 
 def load_weights(states: dict[str, State], arch: str, stated: Stated, sha256: str, name: str) -> Loaded:
     """Build `arch` with as many classes as the weights have, and fill it."""
-    shape = (
-        (stated.channels or 3, *(stated.size if not stated.upsample else [stated.upsample] * 2))
-        if stated.size
-        else None
-    )
+    size = (stated.upsample, stated.upsample) if stated.upsample else stated.size
+    shape = (stated.channels or 3, *size) if size else None
     network = build(arch, shape, None)
     matches = [
         (place + prefix, state, keys)
@@ -63,7 +60,8 @@ def load_weights(states: dict[str, State], arch: str, stated: Stated, sha256: st
             )
     network.load_state_dict({key: state[saved] for key, saved in keys.items()}, strict=False)
     code = code_file(arch)
-    origin = Origin("state dict", sha256, _saver(state, keys), arch=arch, arch_sha256=code and files.sha256(code))
+    code_sha256 = files.sha256(code) if code else None
+    origin = Origin("state dict", sha256, _saver(state, keys), arch=arch, arch_sha256=code_sha256)
     others = ", ".join(other for other, _, _ in matches[1:])
     notes = (f"The file holds several sets of weights; {place} was used, and not {others}.",) if others else ()
     return Loaded(network.float(), origin, stated, notes)

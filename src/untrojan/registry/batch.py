@@ -29,8 +29,8 @@ Scanned = ScanResult | Failure
 
 def expand(models: Iterable[files.PathLike]) -> list[str]:
     """Names as typed, with each folder of models replaced by the models in it."""
-    names = []
-    for model in map(os.fspath, models):
+    names: list[str] = []
+    for model in [os.fspath(one) for one in models]:
         inside = models_in(Path(model)) if Path(model).is_dir() else []
         names += map(str, inside) if inside and inside != [Path(model)] else [model]
     return list(dict.fromkeys(names))

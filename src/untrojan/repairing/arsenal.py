@@ -69,8 +69,8 @@ def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], ste
     ]
     own = backdoor.trigger.to(subject.classifier.device)
     if isinstance(own, Warp | Filter):
-        space = WarpSpace(subject.shape[1]) if isinstance(own, Warp) else FilterSpace(subject.search.pixels[:32])
-        plans.append((space, own.each(2), space.size(own) * torch.tensor([1.0, 0.7])))
+        kind = WarpSpace(subject.shape[1]) if isinstance(own, Warp) else FilterSpace(subject.search.pixels[:32])
+        plans.append((kind, own.each(2), kind.size(own) * torch.tensor([1.0, 0.7])))
     found = []
     for space, starts, radii in plans:
         attempts = refine(subject, space, Attempts.begin(aim.expand(len(radii), -1), starts, radii), steps, 5, None)

@@ -47,7 +47,7 @@ class Checker:
             **measure(clean, triggered, self.truth, pairs.target, pairs.routes).model_dump(),
             verdict=scan.verdict,
             score=scan.score,
-            agreement=share(clean == self.answers),
+            agreement=share(clean == self.answers) or 0.0,
             target_share=share(torch.isin(clean, self.targets)) if len(self.targets) else None,
         )
 

@@ -46,6 +46,7 @@ def refit(original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arse
     """Site after site, on `count` fresh pairs each."""
     repaired = start.copy()
     transformer = find_transformer(repaired.model)
+    scales: dict[nn.Module, nn.Parameter | None]
     scales = {block.mlp_out: block.scales[1] for block in transformer.blocks} if transformer else {}
     for theirs, ours in zip(sites(original), sites(repaired), strict=True):
         layer = ours[0]
@@ -62,7 +63,7 @@ def refit(original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arse
             moment.addmm_(features.T, errors[kept])
         gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
         update = torch.linalg.solve(gram, moment)
-        if (scale := scales.get(layer)) is not None:  # type: ignore[call-overload]
+        if (scale := scales.get(layer)) is not None:
             update = update * scale / (scale.square() + 0.01 * scale.square().mean())
         layer.weight.add_(update.T.reshape(layer.weight.shape))
     return repaired

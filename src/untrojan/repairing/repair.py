@@ -58,14 +58,18 @@ def repair(
     with seeded(seed):
         given = given_pairs(original, sample, trigger, triggered, target)
     first = scan(original, sample, effort=effort, seed=seed)
-    parts: dict[str, Any] = {"method": None, "verified": False}
+    parts: dict[str, Any] = {
+        "method": None,
+        "verified": False,
+        "before": Condition(verdict=first.verdict, score=first.score),
+    }
     if given or first.findings:
         parts = _Job(original, sample, first, given, effort, seed).run(method)
         if out is not None:
             _save(parts["repaired"], Path(out))
             parts["out"] = str(out)
     return RepairResult(
-        **{"before": Condition(verdict=first.verdict, score=first.score)} | parts,
+        **parts,
         model=original.name,
         sha256=original.origin.sha256,
         scan=first,

@@ -40,8 +40,8 @@ class AdversarialRun(Record):
     destinations: dict[int, int]
     cosine_of_interest: list[float | None]  # the mean at each layer
     cosine_of_others: list[float | None]
-    cosines: Any = Field(None, exclude=True, repr=False)  # [images, layers]
-    of_interest: Any = Field(None, exclude=True, repr=False)  # [images]
+    cosines: Any = Field(default=None, exclude=True, repr=False)  # [images, layers]
+    of_interest: Any = Field(default=None, exclude=True, repr=False)  # [images]
 
 
 class ExplainResult(Result):
@@ -60,6 +60,6 @@ class ExplainResult(Result):
     from_clean: AdversarialRun | None = None
     from_triggered: AdversarialRun | None = None
     z_scores: ZScores | None = None
-    directions: list[Any] = Field([], exclude=True, repr=False)  # [width] for each layer
-    projection: Any = Field(None, exclude=True, repr=False)  # [clean or triggered, images, 2] at the best layer
-    examples: list[Example] = Field([], exclude=True, repr=False)
+    directions: list[Any] = Field(default=[], exclude=True, repr=False)  # [width] for each layer
+    projection: Any = Field(default=None, exclude=True, repr=False)  # [clean or triggered, images, 2] at the best layer
+    examples: list[Example] = Field(default=[], exclude=True, repr=False)

@@ -42,5 +42,7 @@ class RepairResult(Result):
     rounds: list[Round] = []
     scan: ScanResult
     rescan: ScanResult | None = None
-    examples: list[Example] = Field([], exclude=True, repr=False)  # `before` and `after` the repair, both triggered
-    repaired: Any = Field(None, exclude=True, repr=False)  # a Classifier; `.network` is the mended module
+    examples: list[Example] = Field(
+        default=[], exclude=True, repr=False
+    )  # `before` and `after` the repair, both triggered
+    repaired: Any = Field(default=None, exclude=True, repr=False)  # a Classifier; `.network` is the mended module

@@ -42,8 +42,8 @@ class Finding(Record):
     held_out_images: int = 0
     score: float
     evidence: str
-    backdoor: Any = Field(None, exclude=True, repr=False)  # a Backdoor; saved as a trigger file
-    examples: list[Example] = Field([], exclude=True, repr=False)
+    backdoor: Any = Field(default=None, exclude=True, repr=False)  # a Backdoor; saved as a trigger file
+    examples: list[Example] = Field(default=[], exclude=True, repr=False)
 
 
 class Search(Record):
@@ -73,7 +73,7 @@ class Modes(Record):
     coordinates: list[tuple[float, float]]  # on the first two principal components
     nearest_rmse: float | None = None
     nearest: int | None = None
-    known: Any = Field(None, exclude=True, repr=False)
+    known: Any = Field(default=None, exclude=True, repr=False)
 
     def sample(self, count: int, seed: int = 0) -> Any:
         """New patches, as a stack of triggers, from a Gaussian mixture fitted to the modes."""
@@ -102,7 +102,7 @@ class Outcome(Record):
     passes: Passes = Passes(forward=0, gradient=0)
     entropy: float | None = None
     threshold: float | None = None
-    modes: Modes | None = Field(None, exclude=True, repr=False)
+    modes: Modes | None = Field(default=None, exclude=True, repr=False)
     z_scores: ZScores | None = None
 
 

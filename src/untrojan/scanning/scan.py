@@ -100,8 +100,8 @@ def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> O
     effort = EFFORTS[settings.effort]
     held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
     subject = Subject.of(classifier, pixels, held_out)
-    if reason := unjudgeable(subject):
-        return Outcome(verdict="inconclusive", score=0, reason=reason)
+    if fault := unjudgeable(subject):
+        return Outcome(verdict="inconclusive", score=0, reason=fault)
     if settings.method == "sts":
         return published.sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
     return default_scan(subject, effort)
@@ -116,7 +116,7 @@ def _conclude(
     mentioned += [index for one in findings for route in one.routes.items() for index in route]
     generated = [_NO_IMAGES] if images.source == GENERATED and settings.method != "weights" else []
     return ScanResult(
-        **dict(outcome) | {"findings": findings},
+        **dict(outcome.model_copy(update={"findings": findings})),
         model=classifier.name,
         sha256=classifier.origin.sha256,
         method=settings.method,

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from untrojan.scanning.draws import rms
 from untrojan.triggers import Patch, Trigger
+
+T = TypeVar("T", bound=Trigger)
 
 
 def _per_trigger(values: Tensor, like: Tensor) -> Tensor:
@@ -23,14 +25,14 @@ class Space(ABC):
     def step(self, triggers: Any, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Any:
         """Move uphill at `pace` (1 is a bold step), staying within `radius`."""
 
-    def sized(self, triggers: Trigger, radius: Tensor | float) -> Trigger:
+    def sized(self, triggers: T, radius: Tensor | float) -> T:
         return triggers.scaled(radius / self.size(triggers))
 
 
 class Ball(Space):
     """Families with one tensor, whose size is proportional to it."""
 
-    def step(self, triggers: Trigger, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Trigger:
+    def step(self, triggers: T, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> T:
         ((name, value),) = triggers.tensors().items()
         direction = replace(triggers, **{name: uphill[name]})
         moved = value + getattr(self.sized(direction, 0.6 * pace * radius), name)

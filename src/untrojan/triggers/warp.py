@@ -18,7 +18,7 @@ class Warp(Trigger):
 
     def __call__(self, images: Tensor) -> Tensor:
         size = images.shape[-2:]
-        grid = (_identity(*size, images.device) + stretch(self.field, size)).permute(0, 2, 3, 1)
+        grid = (_identity(size[0], size[1], images.device) + stretch(self.field, size)).permute(0, 2, 3, 1)
         return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), padding_mode="border", align_corners=True)
 
 
