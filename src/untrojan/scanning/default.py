@@ -74,13 +74,18 @@ def _findings(subject: Subject, leads: list[Lead]) -> list[Finding]:
     ):
         if lead.evidence < 0 or any(lead.backdoor.target == one.target for one in findings):
             continue
-        # A backdoor disturbs other classes too; a second one must be found the same way, or be beyond doubt.
-        if findings and (findings[0].target is None or (lead.family != findings[0].family and lead.evidence < 1)):
+        if findings and _may_be_an_echo(lead, findings[0]):
             continue
         finding = as_finding(subject, lead)
         if (finding.success_rate or 0) >= judge.CONFIRMED:
             findings.append(finding)
     return findings
+
+
+def _may_be_an_echo(lead: Lead, first: Finding) -> bool:
+    """A backdoor disturbs other classes too. A second must be found the same way, or win its own search by far."""
+    runner_up = next(iter(lead.costs), None) == first.target
+    return first.target is None or (lead.family != first.family and (runner_up or lead.evidence < 1))
 
 
 def _doubt(subject: Subject, strongest: float, gradients: bool) -> str | None:

@@ -1,6 +1,7 @@
 """The decision rule. Every search yields evidence on one scale, whose zero is the line; the strongest decides.
 
-The constants were set on the zoo's tuning half. docs/scanning.md gives the reasoning.
+The constants were set on the zoo's tuning half, and checked against other people's clean models.
+docs/scanning.md gives the reasoning.
 """
 
 import math
@@ -33,16 +34,16 @@ class CostRule:
 
 PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
 ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255)
-ONE_SOURCE = CostRule(ratio=2.0, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
+ONE_SOURCE = CostRule(ratio=1.7, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
 
 # Success that a trigger of a fixed, mild strength must reach.
 SUCCESS_LINES = {
     "warp": 0.5,
     "filter": 0.75,
-    "quantise": 0.6,
+    "quantise": 0.72,
     "rotation": 0.88,
     "sinusoid": 0.96,
-    "foreign sinusoid": 0.65,
+    "foreign sinusoid": 0.75,
     "all-to-all": 0.4,
     "sticker": 0.7,
 }
