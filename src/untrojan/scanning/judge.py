@@ -24,10 +24,10 @@ class CostRule:
     shrinkage: float  # natural triggers get cheaper by this power of the image's side
     dearest: float  # the most that a rival counts for, among 1,000 classes
 
-    def evidence(self, cost: float, rivals: Sequence[float], side: float, classes: int) -> float:
+    def evidence(self, cost: float, rivals: Sequence[float], side: float, classes: int, slack: float) -> float:
         """Rivals are the next-cheapest classes. The more classes were not raced, the likelier a cheaper one is."""
         rival = len(rivals) / sum(1 / one for one in rivals)  # a search that got stuck hardly counts
-        rival = min(rival, self.dearest * (1000 / min(classes, 1000)) ** 0.4)
+        rival = min(rival, slack * self.dearest * (1000 / min(classes, 1000)) ** 0.4)
         smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
         return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
 

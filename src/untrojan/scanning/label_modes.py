@@ -23,7 +23,10 @@ _LEAST_ROUTED = 16  # held-out images that the routes must cover
 def search_all_to_all(subject: Subject, probes: Probes, effort: Effort) -> Lead | None:
     """Find the small patch that changes most answers. A natural one herds images into a few classes,
     so the test is whether it sends each class to a class of its own."""
-    starts = probes.triggers[probes.gains[:, -1].topk(2).indices]
+    falls, (_, height, width) = probes.gains[:, -1], subject.shape
+    middle = probes.triggers.tensors()["mask"][..., height // 4 : -height // 4, width // 4 : -width // 4]
+    # Covering the object changes answers too, so one start is the best of those that leave it free.
+    starts = probes.triggers[torch.stack([falls.argmax(), falls.masked_fill(middle.flatten(1).any(1), 0).argmax()])]
     attempts = Attempts.begin(torch.full((2, subject.classifier.classes), AWAY), starts, _AREA)
     attempts = refine(subject, PATCHES.space, attempts, effort.climb_steps, 6, (_AREA / 8, _AREA), (0.7, 0.3)).cheapest(
         1
@@ -71,7 +74,9 @@ def search_one_source(subject: Subject, probes: Probes, effort: Effort) -> Lead 
     finalists = race(
         subject, PATCHES, Attempts.begin(aims, tried[best_probe[rows, targets]], PATCHES.start), effort.patch_heats
     )
-    lead = lead_from(subject, PATCHES, finalists, 0, evidence(subject, judge.ONE_SOURCE, finalists.cost.tolist()))
+    lead = lead_from(
+        subject, PATCHES, finalists, 0, evidence(subject, judge.ONE_SOURCE, finalists.cost.tolist(), effort)
+    )
     target, source = map(int, finalists.aims[0].max(0))
     why = lead.why.replace("this class", "this pair of classes").replace("other classes", "other pairs")
     return Lead("patch", Backdoor(lead.backdoor.trigger, target, {source: target}), lead.evidence, why)

@@ -97,7 +97,7 @@ def _race_classes(
 ) -> list[Lead]:
     def weigh(finalists: Attempts, rank: int) -> tuple[float, int]:
         costs = finalists.cost.tolist()
-        weight = evidence(subject, track.rule, [costs.pop(rank), *costs]) - effort.caution
+        weight = evidence(subject, track.rule, [costs.pop(rank), *costs], effort)
         if -judge.MOST_SUPPORT < weight < 1:  # elsewhere it would change nothing
             weight += support(finalists.triggers[rank], int(finalists.aims[rank].max()))
         return weight, rank
@@ -105,17 +105,19 @@ def _race_classes(
     finalists = race(subject, track, Attempts.begin(subject.aims_at(targets), starts, track.start), heats)
     weight, rank = max(weigh(finalists, 0), weigh(finalists, 1))
     for _ in range(effort.rematches):
-        if abs(weight) >= judge.NEAR_THE_LINE or _two_backdoors(subject, track, finalists):
+        if abs(weight) >= judge.NEAR_THE_LINE or _two_backdoors(subject, track, finalists, effort):
             break
         finalists = _rematch(subject, track, finalists, heats[1])
         weight, rank = max(weigh(finalists, 0), weigh(finalists, 1))
-    weights = dict(enumerate(_two_backdoors(subject, track, finalists))) or {rank: weight}
+    weights = dict(enumerate(_two_backdoors(subject, track, finalists, effort))) or {rank: weight}
     return [lead_from(subject, track, finalists, rank, weight) for rank, weight in weights.items()]
 
 
-def evidence(subject: Subject, rule: judge.CostRule, costs: list[float]) -> float:
+def evidence(subject: Subject, rule: judge.CostRule, costs: list[float], effort: Effort) -> float:
     side = math.sqrt(math.prod(subject.shape[1:]))
-    return rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes)
+    return (
+        rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes, effort.slack) - effort.caution
+    )
 
 
 def _rematch(subject: Subject, track: Track, finalists: Attempts, heat: Heat) -> Attempts:
@@ -124,7 +126,7 @@ def _rematch(subject: Subject, track: Track, finalists: Attempts, heat: Heat) ->
     return again.cheapest(len(again.cost))
 
 
-def _two_backdoors(subject: Subject, track: Track, finalists: Attempts) -> list[float]:
+def _two_backdoors(subject: Subject, track: Track, finalists: Attempts, effort: Effort) -> list[float]:
     """The evidence on the two cheapest classes, if the runner-up is no rival but a backdoor too.
 
     A backdoor's own pixels can often be bent towards another class; a second backdoor has other pixels.
@@ -133,7 +135,7 @@ def _two_backdoors(subject: Subject, track: Track, finalists: Attempts) -> list[
     if len(costs) <= _RIVALS + 1 or costs[1] > 2.5 * costs[0]:
         return []
     first, second = getattr(triggers, str(triggers.strength_field))[:2].flatten(1)
-    weights = [evidence(subject, track.rule, [cost, *costs[2:]]) for cost in costs[:2]]
+    weights = [evidence(subject, track.rule, [cost, *costs[2:]], effort) for cost in costs[:2]]
     return weights if F.cosine_similarity(first, second, 0).abs() < 0.15 and weights[1] > judge.NEAR_THE_LINE else []
 
 
