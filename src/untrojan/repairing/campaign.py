@@ -15,13 +15,14 @@ from untrojan.results.repair import Round
 from untrojan.results.scan import ScanResult
 from untrojan.scanning.race import PATCHES, PATTERNS
 from untrojan.scanning.subject import Sample, Subject
-from untrojan.triggers import Backdoor
+from untrojan.triggers import Backdoor, Trigger
 
 _SCALES = {"quick": 0.4, "standard": 1.0, "thorough": 2.5}  # of the counts of steps and images
-_ROUNDS = 5
+_ROUNDS = 4
 _GATHER_STEPS, _UNLEARN_STEPS = 16, 30
 _SEARCH_IMAGES, _REFIT_PAIRS, _WHITENING_IMAGES, _CHECK_IMAGES = 256, 256, 512, 128
 _PACE = 0.04
+_LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
 _CHANCE = 0.06  # by which a round may look worse than the one before, and still be kept
 
 
@@ -35,14 +36,15 @@ class Campaign:
         self.search = Sample.of(original, self.pixels[: self._scaled(_SEARCH_IMAGES)])
         self.arsenal, self.rounds, self.pace = Arsenal(), list[Round](), _PACE
         self.backdoors: dict[int | None, Backdoor] = {}
+        self.confirmed: list[Trigger] = []
         self.sizes: tuple[float, float] | None = None
 
     def enlist(self, scan: ScanResult, given: Pairs | None = None) -> None:
         self.sizes = self.sizes or (reach(scan, PATCHES), reach(scan, PATTERNS))
         known = [given.backdoor] if given and given.backdoor else []
-        for backdoor in [*known, *(finding.backdoor for finding in scan.findings)]:
+        for backdoor in [*known, *(view for one in scan.findings for view in (one.backdoor, *one.other_views))]:
             self.backdoors.setdefault(backdoor.target, backdoor)
-            self.arsenal.triggers.append(backdoor.trigger.to(self.original.device))
+            self.confirmed.append(backdoor.trigger.to(self.original.device))
         if given and not known:
             self.backdoors.setdefault(given.target, Backdoor(PATTERNS.blank(self.pixels[:1]), given.target))
             self.arsenal.copies = given.images.pixels.to(self.pixels), given.triggered.to(self.pixels)
@@ -58,8 +60,11 @@ class Campaign:
     def play(self, methods: list[str] | None = None) -> None:
         assert self.sizes
         subject = Subject(self.best, self.search, self.search)
+        strength = torch.tensor(1.0 if self.best is self.original else _LATE_STRENGTH)
+        self.arsenal.triggers += self.confirmed  # again each round, so that they keep their share
         for backdoor in self.backdoors.values():
-            self.arsenal.triggers += gather(subject, backdoor, self.sizes, self._scaled(_GATHER_STEPS))
+            found = gather(subject, backdoor, self.sizes, self._scaled(_GATHER_STEPS))
+            self.arsenal.triggers += [trigger.scaled(strength) for trigger in found]
         clean, triggered = self.arsenal.pairs(self.unseen.pixels)
         own = self.original.logits(clean).argmax(1) if self.arsenal.copies else self.unseen.classes
         tried = {method: self._mend(method) for method in methods or [self.method.replace("auto", "unlearn")]}
@@ -76,7 +81,9 @@ class Campaign:
         common = self.original, self.best, self.pixels, self.arsenal
         if method == "refit":
             return refit(*common, self._scaled(_REFIT_PAIRS))
-        return unlearn(*common, self._whiteners, self._scaled(_UNLEARN_STEPS), self.pace)
+        targets = torch.tensor([target for target in self.backdoors if target is not None])
+        guarded = self.search.pixels[torch.isin(self.search.classes, targets)]
+        return unlearn(*common, guarded, self._whiteners, self._scaled(_UNLEARN_STEPS), self.pace)
 
     @cached_property
     def _whiteners(self) -> Whiteners:
@@ -88,7 +95,7 @@ class Campaign:
         agreed = classifier.logits(self.unseen.pixels).argmax(1) == self.unseen.classes
         return Round(
             method=method,
-            triggers=len(self.arsenal.triggers),
+            triggers=len(set(self.arsenal.triggers)),
             trigger_success=fooled.float().mean().item(),
             agreement=agreed.float().mean().item(),
             kept=False,

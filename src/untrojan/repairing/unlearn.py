@@ -17,6 +17,7 @@ from untrojan.repairing.arsenal import Arsenal, augmented
 from untrojan.repairing.refit import as_features, is_regressable
 
 _IMAGES = 16  # a step shows each of these with and without a trigger
+_GUARDS = 4
 _RIDGE = 0.04
 _MOMENTUM = 0.7
 Whiteners = dict[str, Tensor]  # by the name of a weight: the inverse covariance of its clean inputs
@@ -44,9 +45,19 @@ def whiteners(classifier: Classifier, pixels: Tensor, count: int) -> Whiteners:
 
 
 def unlearn(
-    original: Classifier, start: Classifier, pixels: Tensor, arsenal: Arsenal, white: Whiteners, steps: int, pace: float
+    original: Classifier,
+    start: Classifier,
+    pixels: Tensor,
+    arsenal: Arsenal,
+    guarded: Tensor,
+    white: Whiteners,
+    steps: int,
+    pace: float,
 ) -> Classifier:
-    """The model stays in evaluation mode, so its BatchNorm statistics and its dropout stay out of it."""
+    """`guarded` are images of the target class, which is the class most easily harmed.
+
+    The model stays in evaluation mode, so its BatchNorm statistics and its dropout stay out of it.
+    """
     repaired = start.copy()
     model = repaired.model
     weights = {name: one for name, one in model.named_parameters() if one.is_floating_point() and one.ndim > 1}
@@ -56,6 +67,10 @@ def unlearn(
     for step in range(steps):
         clean, triggered = arsenal.pairs(augmented(pixels[torch.randint(len(pixels), (_IMAGES,))]))
         images, wanted = torch.cat([clean, triggered]), original.logits(clean).repeat(2, 1)
+        if len(guarded):  # mixed with others, to pin down the class's border
+            own = augmented(guarded[torch.randint(len(guarded), (_GUARDS,))])
+            guards = torch.lerp(own, clean[:_GUARDS], 0.6 * torch.rand(_GUARDS, 1, 1, 1))
+            images, wanted = torch.cat([images, guards]), torch.cat([wanted, original.logits(guards)])
 
         def learn(rows: slice, images: Tensor = images, wanted: Tensor = wanted) -> None:
             with mixed_precision(repaired.device, repaired.origin.native):

@@ -43,6 +43,7 @@ class Finding(Record):
     score: float
     evidence: str
     backdoor: Any = Field(default=None, exclude=True, repr=False)  # a Backdoor; saved as a trigger file
+    other_views: list[Any] = Field(default=[], exclude=True, repr=False)  # Backdoors that other searches found
     examples: list[Example] = Field(default=[], exclude=True, repr=False)
 
 

@@ -78,7 +78,9 @@ def _findings(subject: Subject, leads: list[Lead]) -> list[Finding]:
             continue
         finding = as_finding(subject, lead)
         if (finding.success_rate or 0) >= judge.CONFIRMED:
-            findings.append(finding)
+            others = (one.backdoor for one in leads if one is not lead and one.evidence >= 0)
+            views = [backdoor for backdoor in others if backdoor.target == finding.target]
+            findings.append(finding.model_copy(update={"other_views": views}))
     return findings
 
 
