@@ -8,9 +8,10 @@ from untrojan.scanning import draws, judge, label_modes, transforms
 from untrojan.scanning.effort import Effort
 from untrojan.scanning.health import has_gradients
 from untrojan.scanning.leads import Lead, as_finding, to_score
-from untrojan.scanning.probe import probe
+from untrojan.scanning.probe import Probes, probe
 from untrojan.scanning.race import search_patches, search_patterns
 from untrojan.scanning.subject import Subject
+from untrojan.scanning.windows import search_windows
 
 _PATCH, _STICKERS = "patches", "random stickers, forward only"
 _ADDITIVE = "additive patterns (blends, watermarks, hidden codes)"
@@ -22,22 +23,22 @@ _NEVER = "triggers that are real objects, and backdoors trained to evade this se
 _FEWEST_CLASSES = 4
 
 
-def searches(subject: Subject, effort: Effort, gradients: bool) -> Iterator[tuple[str, float, list[Lead]]]:
+def _searches(
+    subject: Subject, stickers: Probes, effort: Effort, gradients: bool
+) -> Iterator[tuple[str, float, list[Lead]]]:
     """Each search as it ends: what it covered, the share of the scan then done, and its leads."""
-    stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), effort.patch_probes)
-    progress.report("Scanning", 0.13)
     if gradients:
-        yield _PATCH, 0.35, search_patches(subject, stickers, effort)
-        yield _ADDITIVE, 0.6, search_patterns(subject, stickers, effort)
+        yield _PATCH, 0.45, search_patches(subject, stickers, effort)
+        yield _ADDITIVE, 0.7, search_patterns(subject, stickers, effort)
     else:
         best = transforms.best_of(subject, transforms.leading(stickers, 4)[1], 32)
         yield _STICKERS, 0.5, [transforms.judged_by_success(subject, "patch", "sticker", best)]
-    yield _WAVES, 0.63, [transforms.search_waves(subject, effort)]
-    yield _QUANTISE, 0.66, [transforms.search_quantisations(subject, effort)]
+    yield _WAVES, 0.73, [transforms.search_waves(subject, effort)]
+    yield _QUANTISE, 0.75, [transforms.search_quantisations(subject, effort)]
     if effort.transform_probes:
-        yield _ROTATION, 0.69, [transforms.search_rotations(subject, effort)]
-        yield _WARP, 0.8, [transforms.search_warps(subject, effort)]
-        yield _FILTER, 0.91, [transforms.search_filters(subject, effort)]
+        yield _ROTATION, 0.77, [transforms.search_rotations(subject, effort)]
+        yield _WARP, 0.85, [transforms.search_warps(subject, effort)]
+        yield _FILTER, 0.93, [transforms.search_filters(subject, effort)]
     if gradients and effort.climb_steps and (lead := label_modes.search_all_to_all(subject, stickers, effort)):
         yield _ALL_TO_ALL, 0.97, [lead]
     if gradients and effort.one_source and (lead := label_modes.search_one_source(subject, stickers, effort)):
@@ -47,10 +48,14 @@ def searches(subject: Subject, effort: Effort, gradients: bool) -> Iterator[tupl
 def default_scan(subject: Subject, effort: Effort) -> Outcome:
     gradients = has_gradients(subject)
     searched, leads = [], []
-    for kind, done, found in searches(subject, effort, gradients):
+    stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), effort.patch_probes)
+    progress.report("Scanning", 0.2)
+    for kind, done, found in _searches(subject, stickers, effort, gradients):
         searched.append(kind)
         leads += found
         progress.report("Scanning", done)
+    if gradients and effort.climb_steps and all(lead.evidence < 0 for lead in leads):
+        leads += search_windows(subject, stickers, effort)
     findings = _findings(subject, leads)
     strongest = max(lead.evidence for lead in leads)
     reason = None if findings else _doubt(subject, strongest, gradients)

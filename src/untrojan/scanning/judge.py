@@ -44,6 +44,7 @@ SUCCESS_LINES = {
     "rotation": 0.88,
     "sinusoid": 0.96,
     "foreign sinusoid": 0.75,
+    "window": 0.93,
     "all-to-all": 0.4,
     "sticker": 0.7,
 }
@@ -61,6 +62,10 @@ def foreignness_support(foreignness: float) -> float:
 def prominence_support(prominence: float) -> float:
     """Prominence: how many times more the best random sticker does for this class than any does for another."""
     return min(1.5 * math.log(max(prominence / _NATURAL_PROMINENCE, 1)), MOST_SUPPORT)
+
+
+def window_evidence(lead_over_mirrored: float, foreignness: float) -> float:
+    return min(2 * (lead_over_mirrored - 0.3), 3 * (foreignness - 0.5))
 
 
 def wave_evidence(success: float, foreignness: float) -> float:

@@ -12,6 +12,7 @@ from untrojan.scanning.race import PATCHES, evidence, lead_from, race
 from untrojan.scanning.refine import Attempts, refine
 from untrojan.scanning.subject import AWAY, Subject
 from untrojan.scanning.transforms import judged_by_success
+from untrojan.scanning.windows import beside_the_object
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
 
@@ -23,10 +24,9 @@ _LEAST_ROUTED = 16  # held-out images that the routes must cover
 def search_all_to_all(subject: Subject, probes: Probes, effort: Effort) -> Lead | None:
     """Find the small patch that changes most answers. A natural one herds images into a few classes,
     so the test is whether it sends each class to a class of its own."""
-    falls, (_, height, width) = probes.gains[:, -1], subject.shape
-    middle = probes.triggers.tensors()["mask"][..., height // 4 : -height // 4, width // 4 : -width // 4]
+    falls = probes.gains[:, -1]
     # Covering the object changes answers too, so one start is the best of those that leave it free.
-    starts = probes.triggers[torch.stack([falls.argmax(), falls.masked_fill(middle.flatten(1).any(1), 0).argmax()])]
+    starts = probes.triggers[torch.stack([falls.argmax(), (falls * beside_the_object(probes.triggers)).argmax()])]
     attempts = Attempts.begin(torch.full((2, subject.classifier.classes), AWAY), starts, _AREA)
     attempts = refine(subject, PATCHES.space, attempts, effort.climb_steps, 6, (_AREA / 8, _AREA), (0.7, 0.3)).cheapest(
         1
