@@ -1,10 +1,13 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: panel, zoo, peers, efforts, images, seeds, weights, imagenet; and tuning, which is for development.
+Sections: loading, panel, zoo, peers, efforts, images, seeds, weights, imagenet; and tuning, which is for development.
 It reports on the zoo models built so far.
 """
 
+import io
+import json
 import sys
+from contextlib import redirect_stdout, suppress
 from statistics import mean
 
 from sklearn.metrics import roc_auc_score
@@ -14,18 +17,20 @@ from benchmarks import common
 from benchmarks.cases import APART, CLEAN, Case, built, panel
 from benchmarks.common import rate, table
 from benchmarks.detectors import is_right, named, scanned
+from untrojan.cli.main import main
 
 _IMAGENET = {
-    "timm/resnet18.a1_in1k": "standard",
     "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "standard",
     "timm/deit_tiny_patch16_224.fb_in1k": "quick",
     "microsoft/swin-tiny-patch4-window7-224": "quick",
+    "timm/resnet18.a1_in1k": "standard",
+    "timm/mobilenetv3_large_100.ra_in1k": "quick",
     "google/vit-base-patch16-224": "quick",
 }
 
 
 def _reporting() -> list[Case]:
-    return [case for case in built("/reporting") if case.family != "did not take hold"]
+    return [case for case in built("/reporting") if case.family != "did not take hold" and "swin" not in case.name]
 
 
 def _usual(cases: list[Case]) -> list[Case]:
@@ -76,6 +81,16 @@ def _compare(cases: list[Case], detectors: tuple[str, ...]) -> None:
     table((f"On {len(cases)} models", "Found, with the right target", "Clean, flagged"), rows)
 
 
+def loading() -> None:
+    """Through the command line's own entry point."""
+    gaps = []
+    for case in panel():
+        with redirect_stdout(printed := io.StringIO()), suppress(SystemExit):
+            main(["evaluate", *case.arguments, "--format=json"])
+        gaps.append((round(100 * abs(json.loads(printed.getvalue())["accuracy"] - case.accuracy), 1), case.name))
+    print(f"{len(gaps)} files load. The largest gaps to their stated accuracy, in points: {sorted(gaps)[-3:]}\n")
+
+
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
     general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
@@ -84,6 +99,7 @@ def peers() -> None:
 
 def efforts() -> None:
     _compare([case for case in _reporting() if case.family in ("patch", "blend", CLEAN)], ("quick",))
+    _compare([case for case in _reporting() if case.data == "photos"], ("quick",))
     for family in APART:
         _compare([case for case in _reporting() if case.family == family], ("default", "thorough"))
 
@@ -97,7 +113,7 @@ def seeds() -> None:
 
 def weights() -> None:
     _compare([case for case in _reporting() if case.slow and case.data != "photos"], ("weights",))
-    public = [name for name in _IMAGENET if "resnet" not in name]
+    public = [name for name in _IMAGENET if "net" not in name]
     table(("Public model", "Verdict"), [(name, untrojan.scan(name, method="weights").verdict) for name in public])
 
 
@@ -116,6 +132,7 @@ def imagenet() -> None:
 
 
 SECTIONS = {
+    "loading": loading,
     "panel": lambda: by_family(panel()),
     "zoo": lambda: by_family(_reporting()),
     "peers": peers,

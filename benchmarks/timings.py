@@ -125,7 +125,6 @@ def commands() -> None:
     wanted = ("scan", "explain", "repair", "evaluate")
     cases = {
         "Two-conv CNN": _pair("cifar10")[1],
-        "WRN-16-1": panel("nad-grid")[0],
         "ResNet-20, clean": panel("resnet20")[0],
     }
     common.table(("Model", *wanted), [_time_commands(name, case.arguments, wanted) for name, case in cases.items()])

@@ -1,6 +1,5 @@
 """Whether a repair counts as verified."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +16,7 @@ _MOST_CHANGED = 0.07  # of clean answers, beyond those that a shift by a pixel c
 _MOST_UNSTEADY = 0.15
 _MOST_SUCCESS = 0.1
 _LEAST_TARGET_SHARE = 0.8  # of what it was
+_BY_CHANCE = 1.5  # images that change sides anyway
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,6 @@ def doubts(before: Condition, after: Condition, images: int, unsteady: float) ->
     if 1 - after.agreement > _MOST_CHANGED + min(unsteady, _MOST_UNSTEADY):
         found.append(f"The repaired model agrees with the original on only {after.agreement:.0%} of clean images.")
     was, now = (round((one.target_share or 0) * images) for one in (before, after))
-    if now < _LEAST_TARGET_SHARE * was - math.sqrt(was) / 2:  # a few images change sides by chance
+    if now < _LEAST_TARGET_SHARE * was - _BY_CHANCE:
         found.append(f"The target class is given to {now} of {images} clean images; before, it was given to {was}.")
     return found
