@@ -58,7 +58,8 @@ def _from_lines(text: str, classes: int) -> list[str]:
 def _numbered(rows: list[list[str]], classes: int) -> list[str] | None:
     """Rows that hold a class number and a name, in either order. Other rows are headers."""
     for number, name in ((0, 1), (-1, 0)):
-        pairs = [(int(row[number]), row[name]) for row in rows if len(row) > 1 and row[number].isdecimal()]
+        cells = [(row[number].removesuffix(".0"), row[name]) for row in rows if len(row) > 1]
+        pairs = [(int(index), label) for index, label in cells if index.isdecimal()]
         if len(pairs) > len(rows) / 2 or len(pairs) == classes:
             if len(dict(pairs)) < len(pairs):
                 raise ValueError("a class number stands in it twice")
