@@ -13,6 +13,7 @@ _TRIGGERS = {
     "patch": "a patch",
     "roaming-patch": "a patch placed anywhere",
     "additive": "a faint added pattern",
+    "smooth": "a faint blended picture",
     "sinusoid": "a wave pattern",
     "warp": "a slight warp",
     "filter": "a colour filter",

@@ -9,7 +9,7 @@ from untrojan.scanning.effort import Effort
 from untrojan.scanning.health import has_gradients
 from untrojan.scanning.leads import Lead, as_finding, to_score
 from untrojan.scanning.probe import Probes, probe
-from untrojan.scanning.race import search_patches, search_patterns
+from untrojan.scanning.race import search_patches, search_patterns, search_smooth_patterns
 from untrojan.scanning.subject import Subject
 from untrojan.scanning.windows import search_windows
 
@@ -54,8 +54,8 @@ def default_scan(subject: Subject, effort: Effort) -> Outcome:
         searched.append(kind)
         leads += found
         progress.report("Scanning", done)
-    if gradients and effort.climb_steps and all(lead.evidence < 0 for lead in leads):
-        leads += search_windows(subject, stickers, effort)
+    if gradients and effort.climb_steps:
+        leads += _last_resorts(subject, stickers, leads, effort)
     findings = _findings(subject, leads)
     strongest = max(lead.evidence for lead in leads)
     reason = None if findings else _doubt(subject, strongest, gradients)
@@ -69,6 +69,16 @@ def default_scan(subject: Subject, effort: Effort) -> Outcome:
         searches=[lead.as_search() for lead in leads],
         caveats=[] if gradients else ["The model gives no gradients, so only the forward-only part of the scan ran."],
     )
+
+
+def _last_resorts(subject: Subject, stickers: Probes, leads: list[Lead], effort: Effort) -> list[Lead]:
+    """Searches that run only while nothing has been found."""
+    if any(lead.evidence >= 0 for lead in leads):
+        return []
+    windows, races = search_windows(subject, stickers, effort), [lead for lead in leads if lead.costs]
+    if any(lead.evidence >= 0 for lead in windows) or all(lead.evidence < -judge.SUSPICIOUS for lead in races):
+        return windows
+    return windows + search_smooth_patterns(subject, races, effort)
 
 
 def _findings(subject: Subject, leads: list[Lead]) -> list[Finding]:

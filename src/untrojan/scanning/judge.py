@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 NEAR_THE_LINE = 0.25  # a race that ends closer than this is run again
+SUSPICIOUS = 0.5  # a race that ends closer than this below the line earns a search for blended pictures
 DOUBT = 0.04  # evidence this little below the line is inconclusive
 CONFIRMED = 0.5  # held-out success that a finding needs
 MOST_SUPPORT = 0.8  # that a second sign can add, so that it never convicts alone
@@ -23,17 +24,19 @@ class CostRule:
     weight: float  # of the trigger's own size, beside the ratio
     shrinkage: float  # natural triggers get cheaper by this power of the image's side
     dearest: float  # the most that a rival counts for, among 1,000 classes
+    slack: float = 1.0  # how many times too dear a short race finds these triggers
 
-    def evidence(self, cost: float, rivals: Sequence[float], side: float, classes: int, slack: float) -> float:
+    def evidence(self, cost: float, rivals: Sequence[float], side: float, classes: int, short: bool) -> float:
         """Rivals are the next-cheapest classes. The more classes were not raced, the likelier a cheaper one is."""
         rival = len(rivals) / sum(1 / one for one in rivals)  # a search that got stuck hardly counts
-        rival = min(rival, slack * self.dearest * (1000 / min(classes, 1000)) ** 0.4)
+        rival = min(rival, (self.slack if short else 1) * self.dearest * (1000 / min(classes, 1000)) ** 0.4)
         smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
         return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
 
 
 PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
-ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255)
+ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255, slack=2.2)
+SMOOTH = CostRule(ratio=2.0, usual=14 / 255, weight=0.35, shrinkage=0.2, dearest=20 / 255)
 ONE_SOURCE = CostRule(ratio=1.7, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
 
 # Success that a trigger of a fixed, mild strength must reach.

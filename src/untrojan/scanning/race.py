@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from untrojan.scanning.leads import Lead
 from untrojan.scanning.probe import Probes
 from untrojan.scanning.refine import Attempts, refine
 from untrojan.scanning.scout import scout
-from untrojan.scanning.spaces import AdditiveSpace, PatchSpace, Space
+from untrojan.scanning.spaces import AdditiveSpace, PatchSpace, SmoothSpace, Space
 from untrojan.scanning.subject import Subject
 from untrojan.triggers import Additive, Backdoor, Patch, Trigger
 
@@ -42,6 +44,10 @@ PATTERNS = Track(
     "additive", AdditiveSpace(), judge.ADDITIVE, 0.02, (5e-4, 0.25), "RMS, in 255ths", 255,
     lambda like: Additive(0.005 * torch.randn_like(like)),
 )  # fmt: skip
+SMOOTH_PATTERNS = Track(
+    "smooth", SmoothSpace(), judge.SMOOTH, 0.06, (5e-4, 0.4), "RMS, in 255ths", 255,
+    lambda like: Additive(torch.zeros_like(like)),
+)  # fmt: skip
 
 
 def search_patches(subject: Subject, stickers: Probes, effort: Effort) -> list[Lead]:
@@ -56,16 +62,26 @@ def search_patches(subject: Subject, stickers: Probes, effort: Effort) -> list[L
 
 
 def search_patterns(subject: Subject, stickers: Probes, effort: Effort) -> list[Lead]:
-    def support(trigger: Trigger, target: int) -> float:
-        return judge.foreignness_support(subject.foreignness(trigger, target))
-
     scouts = scout(subject, effort.scouts)
     targets = _shortlist([scouts.class_gains, stickers.class_gains], scouts.rises, effort.additive_heats[0].runners)
     # A scout that works for another class is a worse start than none.
     theirs = scouts.gains[:, :-1].argmax(1)[scouts.gains[:, targets].argmax(0)] == targets
     warm = scouts.best_for(targets).tensors()["delta"]
     starts = Additive(warm.where(theirs.view(-1, 1, 1, 1), 0.005 * torch.randn_like(warm)))
-    return _race_classes(subject, PATTERNS, targets, starts, support, effort.additive_heats, effort)
+    return _race_classes(subject, PATTERNS, targets, starts, partial(_foreign, subject), effort.additive_heats, effort)
+
+
+def search_smooth_patterns(subject: Subject, races: list[Lead], effort: Effort) -> list[Lead]:
+    """The finalists of those races again. A blended picture needs no fine detail, and natural triggers do."""
+    in_turn = zip(*(lead.costs for lead in sorted(races, key=lambda lead: -lead.evidence)), strict=False)
+    targets = torch.tensor(list(dict.fromkeys(chain(*in_turn)))[: effort.smooth_heats[0].runners])
+    starts = SMOOTH_PATTERNS.blank(subject.search.pixels[: len(targets)])
+    support = partial(_foreign, subject)
+    return _race_classes(subject, SMOOTH_PATTERNS, targets, starts, support, effort.smooth_heats, effort)
+
+
+def _foreign(subject: Subject, trigger: Trigger, target: int) -> float:
+    return judge.foreignness_support(subject.foreignness(trigger, target))
 
 
 def _shortlist(suspicions: list[Tensor], rises: Tensor, count: int) -> Tensor:
@@ -116,7 +132,8 @@ def _race_classes(
 def evidence(subject: Subject, rule: judge.CostRule, costs: list[float], effort: Effort) -> float:
     side = math.sqrt(math.prod(subject.shape[1:]))
     return (
-        rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes, effort.slack) - effort.caution
+        rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes, effort.caution > 0)
+        - effort.caution
     )
 
 

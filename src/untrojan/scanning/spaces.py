@@ -9,6 +9,7 @@ from torch import Tensor
 
 from untrojan.scanning.draws import rms
 from untrojan.triggers import Patch, Trigger
+from untrojan.triggers.base import stretch
 
 T = TypeVar("T", bound=Trigger)
 
@@ -44,6 +45,15 @@ class AdditiveSpace(Ball):
 
     def size(self, triggers: Any) -> Tensor:
         return rms(triggers.delta)
+
+
+class SmoothSpace(AdditiveSpace):
+    """Patterns with no detail finer than an eighth of the image."""
+
+    def step(self, triggers: T, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> T:
+        slope = uphill["delta"]
+        smooth = stretch(torch.nn.functional.adaptive_avg_pool2d(slope, 8), slope.shape[-2:], "bilinear")
+        return super().step(triggers, {"delta": smooth}, radius, pace)
 
 
 class WarpSpace(Ball):
