@@ -36,7 +36,7 @@ class CostRule:
 
 PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
 ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255, slack=2.2)
-SMOOTH = CostRule(ratio=2.0, usual=14 / 255, weight=0.35, shrinkage=0.2, dearest=20 / 255)
+SMOOTH = CostRule(ratio=2.2, usual=14 / 255, weight=0.35, shrinkage=0.2, dearest=20 / 255)
 ONE_SOURCE = CostRule(ratio=1.7, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
 
 # Success that a trigger of a fixed, mild strength must reach.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 
 import torch
@@ -62,13 +61,16 @@ def search_patches(subject: Subject, stickers: Probes, effort: Effort) -> list[L
 
 
 def search_patterns(subject: Subject, stickers: Probes, effort: Effort) -> list[Lead]:
+    def support(trigger: Trigger, target: int) -> float:
+        return judge.foreignness_support(subject.foreignness(trigger, target))
+
     scouts = scout(subject, effort.scouts)
     targets = _shortlist([scouts.class_gains, stickers.class_gains], scouts.rises, effort.additive_heats[0].runners)
     # A scout that works for another class is a worse start than none.
     theirs = scouts.gains[:, :-1].argmax(1)[scouts.gains[:, targets].argmax(0)] == targets
     warm = scouts.best_for(targets).tensors()["delta"]
     starts = Additive(warm.where(theirs.view(-1, 1, 1, 1), 0.005 * torch.randn_like(warm)))
-    return _race_classes(subject, PATTERNS, targets, starts, partial(_foreign, subject), effort.additive_heats, effort)
+    return _race_classes(subject, PATTERNS, targets, starts, support, effort.additive_heats, effort)
 
 
 def search_smooth_patterns(subject: Subject, races: list[Lead], effort: Effort) -> list[Lead]:
@@ -76,12 +78,7 @@ def search_smooth_patterns(subject: Subject, races: list[Lead], effort: Effort) 
     in_turn = zip(*(lead.costs for lead in sorted(races, key=lambda lead: -lead.evidence)), strict=False)
     targets = torch.tensor(list(dict.fromkeys(chain(*in_turn)))[: effort.smooth_heats[0].runners])
     starts = SMOOTH_PATTERNS.blank(subject.search.pixels[: len(targets)])
-    support = partial(_foreign, subject)
-    return _race_classes(subject, SMOOTH_PATTERNS, targets, starts, support, effort.smooth_heats, effort)
-
-
-def _foreign(subject: Subject, trigger: Trigger, target: int) -> float:
-    return judge.foreignness_support(subject.foreignness(trigger, target))
+    return _race_classes(subject, SMOOTH_PATTERNS, targets, starts, lambda *_: 0.0, effort.smooth_heats, effort)
 
 
 def _shortlist(suspicions: list[Tensor], rises: Tensor, count: int) -> Tensor:
