@@ -94,7 +94,7 @@ def loading() -> None:
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
     general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
-    _compare(general[::2], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
+    _compare(general[::3], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
 
 
 def efforts() -> None:
@@ -137,7 +137,7 @@ SECTIONS = {
     "zoo": lambda: by_family(_reporting()),
     "peers": peers,
     "efforts": efforts,
-    "images": lambda: _compare(_small()[::3], ("default", "32 images", "other images", "no images")),
+    "images": lambda: _compare(_small()[::4], ("default", "32 images", "other images", "no images")),
     "seeds": seeds,
     "weights": weights,
     "imagenet": imagenet,

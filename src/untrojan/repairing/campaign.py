@@ -23,6 +23,8 @@ _GATHER_STEPS, _UNLEARN_STEPS = 16, 30
 _SEARCH_IMAGES, _REFIT_PAIRS, _WHITENING_IMAGES, _CHECK_IMAGES = 256, 256, 512, 128
 _PACE = 0.04
 _LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
+_DONE = 0.06  # success of the gathered triggers, below which a repair turns to sparing clean answers
+_EASING = 0.2
 _CHANCE = 0.06  # by which a round may look worse than the one before, and still be kept
 
 
@@ -56,6 +58,24 @@ class Campaign:
         for number in range(1, _ROUNDS):
             progress.report("Repairing", number / _ROUNDS)
             self.play()
+        self._ease_back()
+        self.pace = _PACE  # whatever a fresh scan still finds needs full steps
+
+    def _ease_back(self) -> None:
+        """The last of the way from the original's weights often costs accuracy and removes nothing."""
+        eased = self.best.copy()
+        for weight, was in zip(eased.model.parameters(), self.original.model.parameters(), strict=True):
+            if weight.is_floating_point():
+                weight.lerp_(was, _EASING)
+        trial = self._trial()
+        before, after = (self._measured("", one, *trial).trigger_success for one in (self.best, eased))
+        if after <= min(before + _CHANCE / 4, _DONE):
+            self.best = eased
+
+    def _trial(self) -> tuple[Tensor, Tensor]:
+        """Unseen images with triggers on them, and their classes."""
+        clean, triggered = self.arsenal.pairs(self.unseen.pixels)
+        return triggered, self.original.logits(clean).argmax(1) if self.arsenal.copies else self.unseen.classes
 
     def play(self, methods: list[str] | None = None) -> None:
         assert self.sizes
@@ -65,8 +85,7 @@ class Campaign:
         for backdoor in self.backdoors.values():
             found = gather(subject, backdoor, self.sizes, self._scaled(_GATHER_STEPS))
             self.arsenal.triggers += [trigger.scaled(strength) for trigger in found]
-        clean, triggered = self.arsenal.pairs(self.unseen.pixels)
-        own = self.original.logits(clean).argmax(1) if self.arsenal.copies else self.unseen.classes
+        triggered, own = self._trial()
         tried = {method: self._mend(method) for method in methods or [self.method.replace("auto", "unlearn")]}
         rounds = [self._measured(method, mended, triggered, own) for method, mended in tried.items()]
         winner = max(rounds, key=_merit)
@@ -74,7 +93,7 @@ class Campaign:
         self.rounds += [one.model_copy(update={"kept": kept and one is winner}) for one in rounds]
         if kept:
             self.best = tried[winner.method]
-        else:
+        if not kept or winner.trigger_success < _DONE / 2:
             self.pace /= 2
 
     def _mend(self, method: str) -> Classifier:
