@@ -12,6 +12,7 @@ from untrojan.scanning.race import PATCHES, PATTERNS, Track
 from untrojan.scanning.refine import Attempts, refine
 from untrojan.scanning.spaces import FilterSpace, Space, WarpSpace
 from untrojan.scanning.subject import Subject
+from untrojan.scanning.windows import Repainting
 from untrojan.triggers import Backdoor, Filter, Patch, Trigger, Warp
 
 
@@ -71,6 +72,8 @@ def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], ste
     if isinstance(own, Warp | Filter):
         kind = WarpSpace(subject.shape[1]) if isinstance(own, Warp) else FilterSpace(subject.search.pixels[:32])
         plans.append((kind, own.each(2), kind.size(own) * torch.tensor([1.0, 0.7])))
+    elif type(own) is Patch and PATCHES.space.size(own) > 2 * sizes[0]:  # a large patch has many paintings
+        plans.append((Repainting(), Patch(torch.rand_like(like.repeat(2, 1, 1, 1)), own.each(4).mask), torch.ones(4)))
     found = []
     for space, starts, radii in plans:
         attempts = refine(subject, space, Attempts.begin(aim.expand(len(radii), -1), starts, radii), steps, 5, None)

@@ -23,7 +23,7 @@ _GATHER_STEPS, _UNLEARN_STEPS = 16, 30
 _SEARCH_IMAGES, _REFIT_PAIRS, _WHITENING_IMAGES, _CHECK_IMAGES = 256, 256, 512, 128
 _PACE = 0.04
 _LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
-_DONE = 0.06  # success of the gathered triggers, below which a repair turns to sparing clean answers
+_DONE = 0.03  # success of the gathered triggers, below which a repair turns to sparing clean answers
 _EASING = 0.2
 _CHANCE = 0.06  # by which a round may look worse than the one before, and still be kept
 
@@ -91,10 +91,11 @@ class Campaign:
         winner = max(rounds, key=_merit)
         kept = _merit(winner) > _merit(self._measured("", self.best, triggered, own)) - _CHANCE
         self.rounds += [one.model_copy(update={"kept": kept and one is winner}) for one in rounds]
+        # The first round's triggers are the easy ones, so removing them proves little.
+        if not kept or (self.best is not self.original and winner.trigger_success <= _DONE):
+            self.pace /= 2
         if kept:
             self.best = tried[winner.method]
-        if not kept or winner.trigger_success < _DONE / 2:
-            self.pace /= 2
 
     def _mend(self, method: str) -> Classifier:
         common = self.original, self.best, self.pixels, self.arsenal

@@ -20,7 +20,7 @@ from untrojan.triggers import Backdoor, Patch
 _SUSPECTS = 2
 
 
-class _Repainting(PatchSpace):
+class Repainting(PatchSpace):
     """Only the colours change."""
 
     def step(self, triggers: Patch, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Patch:
@@ -50,7 +50,7 @@ def _windows(stickers: Any) -> Patch:
 def search_windows(subject: Subject, probes: Probes, effort: Effort) -> list[Lead]:
     def painted(window: Patch, target: Tensor) -> Backdoor:
         attempts = Attempts.begin(subject.aims_at(target[None]), window, 1.0)
-        attempts = refine(subject, _Repainting(), attempts, effort.climb_steps, 4, None, (0.8, 0.3))
+        attempts = refine(subject, Repainting(), attempts, effort.climb_steps, 4, None, (0.8, 0.3))
         return Backdoor(attempts.triggers, int(target))
 
     best, rows = (probes.gains[:, :-1] * beside_the_object(probes.triggers)[:, None]).max(0)
@@ -66,7 +66,7 @@ def search_windows(subject: Subject, probes: Probes, effort: Effort) -> list[Lea
             mirrored, _ = held_out_success(subject, painted(window.map(lambda layer: layer.flip(3)), target))
             foreignness = subject.foreignness(found.trigger, int(target))
             weight = min(weight, judge.window_evidence(success - mirrored, foreignness))
-            why = f"A patch here redirects {success:.0%} of {count} images; the best at the mirrored place, {mirrored:.0%}."
+            why = f"A patch here redirects {success:.0%} of {count} images; the best one opposite, {mirrored:.0%}."
             taken = taken + window.mask[0, 0] * (weight > 0)
         # Clean models often come close on success alone, so that counts for little.
         leads.append(Lead("patch", found, weight if why else weight - 1, why, success=success))
