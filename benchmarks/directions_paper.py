@@ -3,6 +3,7 @@
 --full is the paper's grid: ViT-B/16 on three data sets, seven attacks and three rates. It needs a GPU.
 """
 
+import re
 import sys
 import time
 from functools import reduce
@@ -18,13 +19,15 @@ from benchmarks import common, zoo
 from benchmarks.cases import Case, of_member
 from benchmarks.detectors import recovered_trigger, scanned
 from untrojan.explaining import directions
+from untrojan.explaining.emphasis import emphasised
 from untrojan.explaining.explain import survey
 from untrojan.explaining.stream import Stream
 from untrojan.images.imageset import load_images
 from untrojan.models.hooks import hooked
-from untrojan.models.pairs import Pairs, given_pairs
+from untrojan.models.pairs import Pairs
 from untrojan.repairing.orthogonalize import orthogonalize
 from untrojan.report import figures
+from untrojan.triggers.storage import load_backdoor
 
 FULL = "--full" in sys.argv
 _IMAGES = 1024 if FULL else 224
@@ -63,14 +66,21 @@ def _measure(case: Case) -> dict:
             ("steering", "activations", "cosines", "weights"), figures.explanation_plots(result), strict=True
         ):
             common.save_figure(f"directions-{name}", plot.png)
-    if any(case.name.startswith(f"reporting-vit-cifar10-{attack}") for attack in ("badnet", "blended-0", "bpp")):
-        scanned(case)
-        blind = survey(model, given_pairs(model, images, recovered_trigger(case), None, None), _IMAGES // 2)
-        at = blind.best_layer
-        cosine = F.cosine_similarity(blind.directions[at], result.directions[at], 0).item()
-        most = max(layer.cls.attack_success for layer in blind.layers)
-        found["blind"] = [at, f"{cosine:.2f}", f"{blind.layers[at].cls.attack_success:.0%}", f"{most:.0%}"]
     return found
+
+
+def _blind(case: Case) -> list:
+    """As `explain` works with no trigger given, but from the stored scan."""
+    model = case.load()
+    images = load_images(case.images, model.geometry, _IMAGES)
+    scanned(case)
+    recovered = emphasised(model, images.pixels, load_backdoor(recovered_trigger(case), model.geometry.shape), 0)
+    blind = survey(model, Pairs.of(images, recovered), _IMAGES // 2)
+    at, true = blind.best_layer, Pairs.of(images, case.backdoors(model)[0])
+    shift = directions.mean_shifts(blind.stream, images.pixels, true.triggered)[at]
+    cosine = F.cosine_similarity(blind.directions[at], blind.stream.summary(shift)[0], 0).item()
+    most = max(layer.cls.attack_success for layer in blind.layers)
+    return [_short(case), at, f"{cosine:.2f}", f"{blind.layers[at].cls.attack_success:.0%}", f"{most:.0%}"]
 
 
 def _percent(*shares: float) -> str:
@@ -128,7 +138,11 @@ def main() -> None:
     )
     common.table(
         ("Model", "Chosen layer", "Cosine to the true direction", "ASR+ there", "ASR+ at its best layer"),
-        [(name, *one["blind"]) for name, one in found.items() if "blind" in one],
+        [
+            common.cached(f"blind/{case.name}", lambda case=case: _blind(case))
+            for case in cases
+            if re.search("vit-cifar10-(badnet|blended-0|bpp)", case.name)
+        ],
     )
     print(f"The sweep takes {sweep_ratio(cases[0]):.2f} of the time of one that reruns the model.")
 

@@ -11,6 +11,7 @@ from untrojan import progress
 from untrojan.errors import UntrojanError
 from untrojan.explaining import adversarial, directions
 from untrojan.explaining.circuit import find_circuit
+from untrojan.explaining.emphasis import emphasised
 from untrojan.explaining.stream import Stream
 from untrojan.images.imageset import Images, load_images
 from untrojan.images.labels import UNLABELLED, match_labels
@@ -81,7 +82,8 @@ def explain(
         pairs = given_pairs(classifier, sample, trigger, triggered, target)
         if pairs is None:
             scanned = scan(classifier, images, effort=effort, seed=seed)
-            pairs = Pairs.of(sample, scanned.findings[0].backdoor) if scanned.findings else None
+            if scanned.findings:
+                pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.findings[0].backdoor, seed))
         parts = _analyse(classifier, pairs, notes) if pairs else {}
     return ExplainResult(
         **parts,
