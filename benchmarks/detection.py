@@ -94,7 +94,7 @@ def loading() -> None:
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
     general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
-    _compare(general[::3], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
+    _compare(general[::4], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
 
 
 def efforts() -> None:

@@ -112,7 +112,7 @@ def main(pattern: str) -> None:
                 _row(f"{name}, {group}", chosen, [ours(case)[key] for case in chosen])
                 for name, key in (("No repair", "before"), ("untrojan", "after"))
             ]
-    compared = cases[::4]  # it takes as long again
+    compared = [case for case in cases[::4] if not case.slow]  # it takes as long again
     tuned = [
         common.cached(f"fine-tune/{case.name}", lambda case=case: _fine_tune(case, ours(case)["mending_seconds"]))
         for case in compared

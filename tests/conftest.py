@@ -2,6 +2,7 @@ import json
 from dataclasses import dataclass
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import untrojan
@@ -15,6 +16,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models trained here are then the same whatever the number of cores
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ _STS_CAVEAT = (
     "images: it misses patches tied to one place, weak backdoors and whole-image triggers, and it flags clean "
     "models that have a natural universal patch. Rely on the default scan."
 )
-WEIGHTS_FALSE_ALARMS = "FALSE_ALARM_RATE"
+WEIGHTS_FALSE_ALARMS = "It flags clean transformers too."
 _WEIGHTS_CAVEAT = (
     f"This verdict is the Backdoor Directions paper's weight Z-score. {WEIGHTS_FALSE_ALARMS} Rely on the default scan."
 )
