@@ -19,7 +19,7 @@ _STS_CAVEAT = (
     "images: it misses patches tied to one place, weak backdoors and whole-image triggers, and it flags clean "
     "models that have a natural universal patch. Rely on the default scan."
 )
-WEIGHTS_FALSE_ALARMS = "It flags clean transformers too."
+WEIGHTS_FALSE_ALARMS = "It flagged 4 of 7 clean transformers, and named the right class in 0 of 12 backdoored ones."
 _WEIGHTS_CAVEAT = (
     f"This verdict is the Backdoor Directions paper's weight Z-score. {WEIGHTS_FALSE_ALARMS} Rely on the default scan."
 )
