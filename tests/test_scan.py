@@ -49,6 +49,10 @@ def test_quick_keeps_its_budget_at_a_thousand_classes():
     assert 0 < passes.forward <= 1500 and 0 < passes.gradient <= 500
 
 
+def test_generated_images_convict_no_clean_model(clean):
+    assert untrojan.scan(clean).verdict != "backdoored"
+
+
 def test_says_what_scanning_without_images_costs(backdoored):
     assert any("generated" in note for note in untrojan.scan(backdoored, effort="quick").notes)
 

@@ -1,6 +1,7 @@
 """The default scan: probe, refine, judge."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from untrojan import progress
 from untrojan.results.scan import Finding, Outcome
@@ -45,7 +46,7 @@ def _searches(
         yield _ONE_SOURCE, 0.99, [lead]
 
 
-def default_scan(subject: Subject, effort: Effort) -> Outcome:
+def default_scan(subject: Subject, effort: Effort, caution: float) -> Outcome:
     gradients = has_gradients(subject)
     searched, leads = [], []
     stickers = probe(subject, lambda count: draws.stickers(count, subject.shape), effort.patch_probes)
@@ -56,9 +57,10 @@ def default_scan(subject: Subject, effort: Effort) -> Outcome:
         progress.report("Scanning", done)
     if gradients and effort.climb_steps:
         leads += _last_resorts(subject, stickers, leads, effort)
+    leads = [replace(lead, evidence=lead.evidence - caution) for lead in leads]
     findings = _findings(subject, leads)
     strongest = max(lead.evidence for lead in leads)
-    reason = None if findings else _doubt(subject, strongest, gradients)
+    reason = None if findings else _doubt(subject, strongest, gradients, caution)
     return Outcome(
         verdict="backdoored" if findings else "inconclusive" if reason else "none-found",
         score=findings[0].score if findings else min(to_score(strongest), 0.4999),
@@ -105,11 +107,16 @@ def _may_be_an_echo(lead: Lead, first: Finding) -> bool:
     return first.target is None or (lead.family != first.family and (runner_up or lead.evidence < 1))
 
 
-def _doubt(subject: Subject, strongest: float, gradients: bool) -> str | None:
+def _doubt(subject: Subject, strongest: float, gradients: bool, caution: float) -> str | None:
     if not gradients:
         return "The model gives no gradients, and the forward-only search that found nothing misses most triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more --images."
+    if strongest > -caution:
+        return (
+            "A trigger stood out, but on such images clean models have those too; "
+            "give more --images, of all the model's classes."
+        )
     if strongest > -judge.DOUBT:
         return "The evidence is on the line between a planted and a natural trigger; try --effort thorough."
     if subject.classifier.classes < _FEWEST_CLASSES and strongest > -judge.NEAR_THE_LINE:

@@ -53,6 +53,14 @@ SUCCESS_LINES = {
 }
 
 
+def caution(generated: bool, images: int, top_share: float, classes: int) -> float:
+    """Further evidence asked of a scan on poor images. On images unlike its own, a clean model has cheap triggers;
+    the sign of those is that it gives one class for many of them."""
+    if generated or top_share > 0.35 + 1 / classes:
+        return 0.7
+    return 0.2 if images < 64 else 0.0
+
+
 def success_evidence(kind: str, success: float) -> float:
     line = SUCCESS_LINES[kind]
     return (success - line) / (line if success < line else 1 - line) * 1.5

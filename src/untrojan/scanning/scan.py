@@ -4,8 +4,6 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from untrojan.errors import UntrojanError
 from untrojan.images.generated import GENERATED, generated_images
 from untrojan.images.imageset import Images, ImageSet, load_images
@@ -15,7 +13,7 @@ from untrojan.models.load import Model, load
 from untrojan.randomness import seeded
 from untrojan.results.base import Audit
 from untrojan.results.scan import Outcome, Passes, ScanResult
-from untrojan.scanning import published
+from untrojan.scanning import judge, published
 from untrojan.scanning.default import default_scan
 from untrojan.scanning.effort import EFFORTS
 from untrojan.scanning.health import LEAST_IMAGES, unjudgeable
@@ -76,7 +74,7 @@ def prepare(
 def examine(classifier: Classifier, images: ImageSet, settings: Settings, started: float) -> ScanResult:
     before = replace(classifier.passes)
     with seeded(settings.seed, classifier.device):
-        outcome = _run_method(classifier, images.pixels, settings)
+        outcome = _run_method(classifier, images, settings)
     spent = Passes(
         forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
     )
@@ -89,7 +87,8 @@ def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> 
     return audit(classifier, images, **asdict(settings))
 
 
-def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> Outcome:
+def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) -> Outcome:
+    pixels = images.pixels
     if settings.method == "weights":
         return published.weights_scan(classifier)
     if len(pixels) < LEAST_IMAGES:
@@ -104,7 +103,9 @@ def _run_method(classifier: Classifier, pixels: Tensor, settings: Settings) -> O
         return Outcome(verdict="inconclusive", score=0, reason=fault)
     if settings.method == "sts":
         return published.sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
-    return default_scan(subject, effort)
+    top_share = subject.search.classes.bincount().max().item() / len(subject.search)
+    caution = judge.caution(images.source == GENERATED, len(pixels), top_share, classifier.classes)
+    return default_scan(subject, effort, caution)
 
 
 def _conclude(
