@@ -123,6 +123,7 @@ def test_a_vit_exported_to_onnx_gives_gradients(tmp_path):
 
 def keras_model(*first):
     keras = _keras()
+    keras.utils.set_random_seed(0)
     layers = keras.layers
     tail = [layers.Conv2D(4, 3, activation="relu"), layers.Flatten(), layers.Dense(5, activation="softmax")]
     return keras.Sequential([keras.Input((32, 32, 3)), *first, *tail])

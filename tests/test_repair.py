@@ -56,9 +56,11 @@ def test_onnx_gives_onnx(backdoored, images, tmp_path):
     assert result.after.net_success < 0.2
 
 
-def test_keras_gives_keras(tmp_path):
+def test_keras_gives_keras(tmp_path, monkeypatch):
     keras_model().save(tmp_path / "m.keras")
     options = {"mean": 0.5, "std": 0.1}
+    # An untrained model's answers flip at any step, which could get every round rejected.
+    monkeypatch.setattr("untrojan.repairing.campaign._CHANCE", 10)
     result = untrojan.repair(
         tmp_path / "m.keras", pixels(32), tmp_path / "out.h5", corner_patch(), effort="quick", **options
     )
