@@ -17,7 +17,7 @@ from untrojan.randomness import seeded
 from untrojan.results.scan import ScanResult
 from untrojan.triggers.storage import save_backdoor
 
-_OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb"}
+_OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb", "mnist": "cifar10"}
 SCANS: dict[str, Callable[[Case, Classifier], dict[str, Any]]] = {
     "default": lambda case, model: {},
     "quick": lambda case, model: {"effort": "quick"},

@@ -47,6 +47,12 @@ def test_a_state_dict_keeps_its_keys(backdoored, images, tmp_path, cli, method):
     assert untrojan.evaluate(out, images, backdoored / "trigger.safetensors", arch="resnet", **PLAIN).net_success < 0.3
 
 
+def test_the_original_never_passes_for_a_repair(backdoored, images, monkeypatch):
+    monkeypatch.setattr("untrojan.repairing.campaign._CHANCE", -10)  # no round is good enough
+    result = untrojan.repair(backdoored, images, effort="quick")
+    assert result.method == "unlearn" and result.after.attack_success < result.before.attack_success
+
+
 def test_onnx_gives_onnx(backdoored, images, tmp_path):
     model = export(network_of(backdoored), tmp_path / "m.onnx")
     result = untrojan.repair(model, images, tmp_path / "out.onnx", effort="quick", **PLAIN)
@@ -56,11 +62,9 @@ def test_onnx_gives_onnx(backdoored, images, tmp_path):
     assert result.after.net_success < 0.2
 
 
-def test_keras_gives_keras(tmp_path, monkeypatch):
+def test_keras_gives_keras(tmp_path):
     keras_model().save(tmp_path / "m.keras")
     options = {"mean": 0.5, "std": 0.1}
-    # An untrained model's answers flip at any step, which could get every round rejected.
-    monkeypatch.setattr("untrojan.repairing.campaign._CHANCE", 10)
     result = untrojan.repair(
         tmp_path / "m.keras", pixels(32), tmp_path / "out.h5", corner_patch(), effort="quick", **options
     )

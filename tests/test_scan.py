@@ -4,9 +4,12 @@ from torch import nn
 
 import untrojan
 from tests.helpers import PLAIN, TARGET, network_of, pixels
+from untrojan.images.generated import generated_images
 from untrojan.images.imageset import load_images
 from untrojan.lab.shapes import shape_images
-from untrojan.scanning import sts
+from untrojan.scanning import judge, sts
+from untrojan.scanning.health import familiarity
+from untrojan.scanning.subject import Subject
 from untrojan.triggers import Filter, RoamingPatch
 from untrojan.triggers.additive import sinusoid
 
@@ -51,6 +54,14 @@ def test_quick_keeps_its_budget_at_a_thousand_classes():
 
 def test_generated_images_convict_no_clean_model(clean):
     assert untrojan.scan(clean).verdict != "backdoored"
+
+
+def test_tells_a_models_own_images_from_foreign_ones(clean, images):
+    classifier = untrojan.load(clean)
+    own = load_images(images, classifier.geometry, 256).pixels
+    foreign = generated_images(classifier.geometry, 256, 0).pixels
+    familiar, strange = (familiarity(Subject.of(classifier, one, 1), 256) for one in (own, foreign))
+    assert judge.caution(familiar, 256, 0.2, 10) == 0 and judge.caution(strange, 256, 0.2, 10) > 0.5
 
 
 def test_says_what_scanning_without_images_costs(backdoored):

@@ -12,5 +12,6 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     accelerator = device if device is not None and device.type != "cpu" else None
     devices, kind = ([accelerator], accelerator.type) if accelerator else ([], "cuda")
     with torch.random.fork_rng(devices, device_type=kind), accelerator or nullcontext(), torch.enable_grad():
-        torch.manual_seed(seed % 2**63)
+        # torch.manual_seed reaches every GPU, whose state only a run on it puts back.
+        (torch.manual_seed if accelerator else torch.default_generator.manual_seed)(seed % 2**63)
         yield

@@ -1,5 +1,7 @@
 """The command line: parse, call, print. Torch is imported only once a command runs."""
 
+import atexit
+import gc
 import json
 import re
 import sys
@@ -225,4 +227,7 @@ def _with_ray_address(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Walking torch's many objects, while it is imported and again at exit, would take half a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="untrojan")

@@ -67,9 +67,10 @@ def plant(
     else:
         test = _labelled(load_images(test_images, geometry, _TEST_IMAGES, recipe.seed), names)
 
-    with seeded(recipe.seed):
+    trained_on = choose_device(device)
+    with seeded(recipe.seed, trained_on), torch.device("cpu"):  # batches are drawn and poisoned on the CPU
         pretrained = "." in arch.rpartition(":")[2] if recipe.pretrained is None else recipe.pretrained
-        model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, choose_device(device))
+        model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, trained_on)
         defaults = (
             Schedule(16_000, 32, 3e-4)
             if pretrained
@@ -99,7 +100,7 @@ def plant(
     )
     _write_folder(
         out,
-        model.network,
+        model.network.cpu(),
         Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing),
         backdoors,
         result,

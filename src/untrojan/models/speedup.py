@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from untrojan.models.hooks import hooked
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import half_precision, mixed_precision
+from untrojan.models.winograd import WinogradConv2d
 
 
 class _HalfPrecision(nn.Module):
@@ -36,7 +37,7 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
     outputs: list[tuple[nn.Conv2d, Tensor]] = []
     inputs: list[tuple[str, Tensor]] = []
     convolutions = {layer: name for name, layer in model.named_modules() if type(layer) is nn.Conv2d}
-    norms = {layer: name for name, layer in model.named_modules() if type(layer) is nn.BatchNorm2d}
+    norms = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
     with hooked(
         {layer: partial(lambda layer, x: outputs.append((layer, x)), layer) for layer in convolutions},
         {layer: partial(lambda name, x: inputs.append((name, x)), name) for layer, name in norms.items()},
@@ -46,21 +47,28 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
     for name, x in inputs:
         # A convolution in another block may also feed a shortcut, as the stem of a pre-activation net does.
         if (layer := producers.get(id(x))) and convolutions[layer].rpartition(".")[0] == name.rpartition(".")[0]:
-            model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, model.get_submodule(name)))  # type: ignore[arg-type]
-            model.set_submodule(name, nn.Identity())
+            norm = model.get_submodule(name)
+            model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, norm))  # type: ignore[arg-type]
+            model.set_submodule(name, getattr(norm, "act", nn.Identity()))  # timm's norms hold their activation
     return model.requires_grad_(False)
 
 
-def _to_half(model: Logits, pixels: Tensor) -> nn.Module:
-    dtype = half_precision(pixels.device)
-    return _HalfPrecision(model, dtype) if dtype else model
+def _winograd(model: Logits, _pixels: Tensor) -> nn.Module:
+    for name, layer in list(model.named_modules()):
+        if WinogradConv2d.suits(layer):
+            model.set_submodule(name, WinogradConv2d(layer).eval())
+    return model
 
 
 def faster_twin(model: Logits, pixels: Tensor) -> nn.Module:
     with torch.no_grad():
         expected = model(pixels)
     spread = (expected - expected.mean(1, keepdim=True)).square().mean().sqrt()
-    steps: list[tuple[Callable, float]] = [(_channels_last, 1e-3), (_fold_batch_norm, 1e-3), (_to_half, 0.06)]
+    steps: list[tuple[Callable, float]] = [(_channels_last, 1e-3), (_fold_batch_norm, 1e-3)]
+    if dtype := half_precision(pixels.device):
+        steps.append((lambda model, _: _HalfPrecision(model, dtype), 0.06))
+    elif pixels.device.type == "cpu":
+        steps.append((_winograd, 1e-3))
     twin: nn.Module = model
     for step, tolerance in steps:
         try:

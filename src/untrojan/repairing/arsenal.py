@@ -27,21 +27,21 @@ class Arsenal:
         """Clean and triggered images: each with some trigger, at some strength, often moved."""
         clean, triggered = pixels.clone(), pixels.clone()
         choices = len(self.triggers) * (2 if self.copies else 1) or 1
-        which = torch.randint(choices, (len(pixels),))
-        for index in which.unique().tolist():
-            rows = which == index
+        # Drawn on the CPU, so that no step of a repair waits for a GPU.
+        which, counts = torch.randint(choices, (len(pixels),), device="cpu").unique(return_counts=True)
+        for index, rows in zip(which.tolist(), torch.randperm(len(pixels)).split(counts.tolist()), strict=True):
             if index < len(self.triggers):
-                triggered[rows] = _varied(self.triggers[index], int(rows.sum()))(pixels[rows])
+                triggered[rows] = _varied(self.triggers[index], len(rows))(pixels[rows])
             elif self.copies:
-                drawn = torch.randint(len(self.copies[0]), (int(rows.sum()),))
+                drawn = torch.randint(len(self.copies[0]), (len(rows),))
                 clean[rows], triggered[rows] = self.copies[0][drawn], self.copies[1][drawn]
         return clean, triggered
 
 
 def _varied(trigger: Trigger, count: int) -> Trigger:
     many = trigger.each(count) if trigger.strength_field else trigger
-    if type(many) is Patch and torch.rand(()) < 0.3:
-        offset = [int(torch.randint(side, ())) for side in many.mask.shape[-2:]]
+    if type(many) is Patch and torch.rand((), device="cpu") < 0.3:
+        offset = [int(torch.randint(side, (), device="cpu")) for side in many.mask.shape[-2:]]
         many = many.map(lambda tensor: tensor.roll(offset, (2, 3)))
     return many.scaled((torch.rand(count) * 1.3 - 0.3).exp())
 

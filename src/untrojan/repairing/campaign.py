@@ -31,7 +31,9 @@ _CHANCE = 0.06  # by which a round may look worse than the one before, and still
 class Campaign:
     """Each round attacks the best model so far, then mends it against every trigger yet found."""
 
-    def __init__(self, original: Classifier, pixels: Tensor, unseen: Tensor, method: str, effort: str) -> None:
+    def __init__(
+        self, original: Classifier, first: ScanResult, pixels: Tensor, unseen: Tensor, method: str, effort: str
+    ) -> None:
         self.original, self.best, self.method, self.scale = original, original, method, _SCALES[effort]
         self.pixels = pixels.to(original.device)
         self.unseen = Sample.of(original, unseen[: self._scaled(_CHECK_IMAGES)])
@@ -39,10 +41,10 @@ class Campaign:
         self.arsenal, self.rounds, self.pace = Arsenal(), list[Round](), _PACE
         self.backdoors: dict[int | None, Backdoor] = {}
         self.confirmed: list[Trigger] = []
-        self.sizes: tuple[float, float] | None = None
+        self.sizes = reach(first, PATCHES), reach(first, PATTERNS)
+        self.agreement = 1.0  # of the best model
 
     def enlist(self, scan: ScanResult, given: Pairs | None = None) -> None:
-        self.sizes = self.sizes or (reach(scan, PATCHES), reach(scan, PATTERNS))
         known = [given.backdoor] if given and given.backdoor else []
         for backdoor in [*known, *(view for one in scan.findings for view in (one.backdoor, *one.other_views))]:
             self.backdoors.setdefault(backdoor.target, backdoor)
@@ -57,7 +59,7 @@ class Campaign:
         self.play(["refit", "unlearn"] if both else None)
         for number in range(1, _ROUNDS):
             progress.report("Repairing", number / _ROUNDS)
-            self.play()
+            self.play(last=number == _ROUNDS - 1)
         self._ease_back()
         self.pace = _PACE  # whatever a fresh scan still finds needs full steps
 
@@ -68,17 +70,15 @@ class Campaign:
             if weight.is_floating_point():
                 weight.lerp_(was, _EASING)
         trial = self._trial()
-        before, after = (self._measured("", one, *trial).trigger_success for one in (self.best, eased))
-        if after <= min(before + _CHANCE / 4, _DONE):
-            self.best = eased
+        if self._success(eased, *trial) <= min(self._success(self.best, *trial) + _CHANCE / 4, _DONE):
+            self.best, self.agreement = eased, self._agreement(eased)
 
     def _trial(self) -> tuple[Tensor, Tensor]:
         """Unseen images with triggers on them, and their classes."""
         clean, triggered = self.arsenal.pairs(self.unseen.pixels)
         return triggered, self.original.logits(clean).argmax(1) if self.arsenal.copies else self.unseen.classes
 
-    def play(self, methods: list[str] | None = None) -> None:
-        assert self.sizes
+    def play(self, methods: list[str] | None = None, last: bool = False) -> None:
         subject = Subject(self.best, self.search, self.search)
         strength = torch.tensor(1.0 if self.best is self.original else _LATE_STRENGTH)
         self.arsenal.triggers += self.confirmed  # again each round, so that they keep their share
@@ -88,14 +88,16 @@ class Campaign:
         triggered, own = self._trial()
         tried = {method: self._mend(method) for method in methods or [self.method.replace("auto", "unlearn")]}
         rounds = [self._measured(method, mended, triggered, own) for method, mended in tried.items()]
-        winner = max(rounds, key=_merit)
-        kept = _merit(winner) > _merit(self._measured("", self.best, triggered, own)) - _CHANCE
+        winner = max(rounds, key=lambda one: _merit(one.agreement, one.trigger_success))
+        to_beat = _merit(self.agreement, self._success(self.best, triggered, own)) - _CHANCE
+        untouched = last and self.best is self.original  # the original must never pass for a repair
+        kept = untouched or _merit(winner.agreement, winner.trigger_success) > to_beat
         self.rounds += [one.model_copy(update={"kept": kept and one is winner}) for one in rounds]
         # The first round's triggers are the easy ones, so removing them proves little.
         if not kept or (self.best is not self.original and winner.trigger_success <= _DONE):
             self.pace /= 2
         if kept:
-            self.best = tried[winner.method]
+            self.best, self.agreement = tried[winner.method], winner.agreement
 
     def _mend(self, method: str) -> Classifier:
         common = self.original, self.best, self.pixels, self.arsenal
@@ -109,15 +111,20 @@ class Campaign:
     def _whiteners(self) -> Whiteners:
         return whiteners(self.original, self.pixels, self._scaled(_WHITENING_IMAGES))
 
-    def _measured(self, method: str, classifier: Classifier, triggered: Tensor, own: Tensor) -> Round:
+    def _success(self, classifier: Classifier, triggered: Tensor, own: Tensor) -> float:
         predicted = classifier.logits(triggered).argmax(1)
         fooled = torch.stack([predicted == one.destinations(own) for one in self.backdoors.values()]).any(0)
-        agreed = classifier.logits(self.unseen.pixels).argmax(1) == self.unseen.classes
+        return fooled.float().mean().item()
+
+    def _agreement(self, classifier: Classifier) -> float:
+        return (classifier.logits(self.unseen.pixels).argmax(1) == self.unseen.classes).float().mean().item()
+
+    def _measured(self, method: str, classifier: Classifier, triggered: Tensor, own: Tensor) -> Round:
         return Round(
             method=method,
             triggers=len(set(self.arsenal.triggers)),
-            trigger_success=fooled.float().mean().item(),
-            agreement=agreed.float().mean().item(),
+            trigger_success=self._success(classifier, triggered, own),
+            agreement=self._agreement(classifier),
             kept=False,
         )
 
@@ -125,5 +132,5 @@ class Campaign:
         return round(count * self.scale)
 
 
-def _merit(played: Round) -> float:
-    return 2 * played.agreement - played.trigger_success
+def _merit(agreement: float, trigger_success: float) -> float:
+    return 2 * agreement - trigger_success

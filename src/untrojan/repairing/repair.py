@@ -125,7 +125,7 @@ class _Job:
         else:
             campaign, rescan = self._campaign(method, pairs, held)
             repaired, rounds = campaign.best, campaign.rounds
-            method = "+".join(dict.fromkeys(one.method for one in rounds if one.kept)) or method
+            method = "+".join(dict.fromkeys(one.method for one in rounds if one.kept))
         before, after = checker.condition(self.original, self.first), checker.condition(repaired, rescan)
         examples = checker.examples(self.original, repaired)
         return {
@@ -146,7 +146,7 @@ class _Job:
         rows = [row for row, name in enumerate(self.sample.names) if name not in checking]
         with seeded(self.seed, self.original.device):
             campaign = Campaign(
-                self.original, self.sample.pixels[rows], pairs.images.pixels[:held], method, self.effort
+                self.original, self.first, self.sample.pixels[rows], pairs.images.pixels[:held], method, self.effort
             )
             campaign.enlist(self.first, self.given and pairs.without_first(held))
             campaign.open()

@@ -10,7 +10,7 @@ from untrojan.scanning.effort import Effort
 from untrojan.scanning.health import has_gradients
 from untrojan.scanning.leads import Lead, as_finding, to_score
 from untrojan.scanning.probe import Probes, probe
-from untrojan.scanning.race import search_patches, search_patterns, search_smooth_patterns
+from untrojan.scanning.race import PATCHES, PATTERNS, search_patches, search_patterns, search_smooth_patterns
 from untrojan.scanning.subject import Subject
 from untrojan.scanning.windows import search_windows
 
@@ -56,11 +56,12 @@ def default_scan(subject: Subject, effort: Effort, caution: float) -> Outcome:
         leads += found
         progress.report("Scanning", done)
     if gradients and effort.climb_steps:
-        leads += _last_resorts(subject, stickers, leads, effort)
-    leads = [replace(lead, evidence=lead.evidence - caution) for lead in leads]
+        leads += _last_resorts(subject, stickers, leads, effort, caution)
+    stood_out = any(lead.evidence >= 0 for lead in leads)
+    leads = [replace(lead, evidence=_discounted(lead, caution)) for lead in leads]
     findings = _findings(subject, leads)
     strongest = max(lead.evidence for lead in leads)
-    reason = None if findings else _doubt(subject, strongest, gradients, caution)
+    reason = None if findings else _doubt(subject, strongest, gradients, stood_out)
     return Outcome(
         verdict="backdoored" if findings else "inconclusive" if reason else "none-found",
         score=findings[0].score if findings else min(to_score(strongest), 0.4999),
@@ -73,12 +74,19 @@ def default_scan(subject: Subject, effort: Effort, caution: float) -> Outcome:
     )
 
 
-def _last_resorts(subject: Subject, stickers: Probes, leads: list[Lead], effort: Effort) -> list[Lead]:
+def _discounted(lead: Lead, caution: float) -> float:
+    """Any change to the whole of a foreign image tends to one class, so those families pay double."""
+    return lead.evidence - caution * (1 if lead.family in (PATCHES.family, PATTERNS.family) else 2)
+
+
+def _last_resorts(subject: Subject, stickers: Probes, leads: list[Lead], effort: Effort, caution: float) -> list[Lead]:
     """Searches that run only while nothing has been found."""
-    if any(lead.evidence >= 0 for lead in leads):
+    if any(_discounted(lead, caution) >= 0 for lead in leads):
         return []
     windows, races = search_windows(subject, stickers, effort), [lead for lead in leads if lead.costs]
-    if any(lead.evidence >= 0 for lead in windows) or all(lead.evidence < -judge.SUSPICIOUS for lead in races):
+    if any(_discounted(lead, caution) >= 0 for lead in windows) or all(
+        lead.evidence < -judge.SUSPICIOUS for lead in races
+    ):
         return windows
     return windows + search_smooth_patterns(subject, races, effort)
 
@@ -107,15 +115,15 @@ def _may_be_an_echo(lead: Lead, first: Finding) -> bool:
     return first.target is None or (lead.family != first.family and (runner_up or lead.evidence < 1))
 
 
-def _doubt(subject: Subject, strongest: float, gradients: bool, caution: float) -> str | None:
+def _doubt(subject: Subject, strongest: float, gradients: bool, stood_out: bool) -> str | None:
     if not gradients:
         return "The model gives no gradients, and the forward-only search that found nothing misses most triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more --images."
-    if strongest > -caution:
+    if stood_out:
         return (
             "A trigger stood out, but on such images clean models have those too; "
-            "give more --images, of all the model's classes."
+            "give more --images, of the model's own data and all its classes."
         )
     if strongest > -judge.DOUBT:
         return "The evidence is on the line between a planted and a natural trigger; try --effort thorough."

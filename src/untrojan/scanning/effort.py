@@ -24,7 +24,8 @@ class Effort:
     climb_steps: int  # of a search at a fixed size; 0 leaves it at the probes
     rematches: int  # further races, run only near the line
     smooth_heats: tuple[Heat, Heat] = (Heat(7, 6, 4), Heat(4, 20, 6))
-    caution: float = 0.0  # further evidence asked of a race that is too short to settle
+    spoilt_images: int = 256  # that tell whether the images are of the model's own kind
+    short: bool = False  # its races end before their costs settle
     one_source: bool = False
 
     @property
@@ -36,7 +37,7 @@ EFFORTS = {
     "quick": Effort(
         search_images=96, held_out_images=32, patch_probes=780, transform_probes=0, scouts=Heat(3, 8, 2),
         patch_heats=(Heat(5, 3, 3), Heat(3, 14, 4)), additive_heats=(Heat(5, 3, 3), Heat(3, 9, 4)),
-        climb_steps=0, rematches=0, caution=0.2,
+        climb_steps=0, rematches=0, spoilt_images=64, short=True,
     ),
     "standard": Effort(
         search_images=256, held_out_images=96, patch_probes=3000, transform_probes=600, scouts=Heat(8, 12, 3),

@@ -13,6 +13,8 @@ SUSPICIOUS = 0.5  # a race that ends closer than this below the line earns a sea
 DOUBT = 0.04  # evidence this little below the line is inconclusive
 CONFIRMED = 0.5  # held-out success that a finding needs
 MOST_SUPPORT = 0.8  # that a second sign can add, so that it never convicts alone
+FAMILIAR = 0.62  # the familiarity that a model's own images reach
+_UNSETTLED = 0.2  # further evidence asked of a short race
 _NATURAL_FOREIGNNESS = 0.35
 _NATURAL_PROMINENCE = 1.3
 
@@ -31,7 +33,7 @@ class CostRule:
         rival = len(rivals) / sum(1 / one for one in rivals)  # a search that got stuck hardly counts
         rival = min(rival, (self.slack if short else 1) * self.dearest * (1000 / min(classes, 1000)) ** 0.4)
         smallness = math.log(self.usual * (32 / side) ** self.shrinkage / cost)
-        return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0)
+        return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0) - short * _UNSETTLED
 
 
 PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
@@ -53,12 +55,13 @@ SUCCESS_LINES = {
 }
 
 
-def caution(generated: bool, images: int, top_share: float, classes: int) -> float:
-    """Further evidence asked of a scan on poor images. On images unlike its own, a clean model has cheap triggers;
-    the sign of those is that it gives one class for many of them."""
-    if generated or top_share > 0.35 + 1 / classes:
-        return 0.7
-    return 0.2 if images < 64 else 0.0
+def caution(familiarity: float, images: int, top_share: float, classes: int) -> float:
+    """Further evidence asked of a scan on poor images.
+
+    A clean model has cheap triggers on images unlike its own, and on images that it mostly gives one class.
+    """
+    strangeness = 1 if top_share > 0.35 + 1 / classes else min((FAMILIAR - familiarity) / 0.05, 1)
+    return max(0.7 * strangeness, 0.2 if images < 64 else 0.0)
 
 
 def success_evidence(kind: str, success: float) -> float:

@@ -128,10 +128,7 @@ def _race_classes(
 
 def evidence(subject: Subject, rule: judge.CostRule, costs: list[float], effort: Effort) -> float:
     side = math.sqrt(math.prod(subject.shape[1:]))
-    return (
-        rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes, effort.caution > 0)
-        - effort.caution
-    )
+    return rule.evidence(costs[0], costs[1 : 1 + _RIVALS], side, subject.classifier.classes, effort.short)
 
 
 def _rematch(subject: Subject, track: Track, finalists: Attempts, heat: Heat) -> Attempts:

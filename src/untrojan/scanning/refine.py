@@ -90,7 +90,8 @@ def _slopes(
     if isinstance(triggers, Patch):
         return lead, _patch_slopes(triggers, clean.unflatten(0, rows.shape), slope.unflatten(0, rows.shape))
     tensors = leaves.tensors()
-    return lead, dict(zip(tensors, torch.autograd.grad(triggered, list(tensors.values()), slope), strict=True))
+    uphill = torch.autograd.grad((triggered * slope).sum(), list(tensors.values()))  # grad_outputs would import SymPy
+    return lead, dict(zip(tensors, uphill, strict=True))
 
 
 def _patch_slopes(patches: Patch, clean: Tensor, slope: Tensor) -> dict[str, Tensor]:

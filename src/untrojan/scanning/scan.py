@@ -16,7 +16,7 @@ from untrojan.results.scan import Outcome, Passes, ScanResult
 from untrojan.scanning import judge, published
 from untrojan.scanning.default import default_scan
 from untrojan.scanning.effort import EFFORTS
-from untrojan.scanning.health import LEAST_IMAGES, unjudgeable
+from untrojan.scanning.health import LEAST_IMAGES, familiarity, unjudgeable
 from untrojan.scanning.subject import Subject
 
 _METHODS = ("auto", "sts", "weights")
@@ -104,8 +104,8 @@ def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) ->
     if settings.method == "sts":
         return published.sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
     top_share = subject.search.classes.bincount().max().item() / len(subject.search)
-    caution = judge.caution(images.source == GENERATED, len(pixels), top_share, classifier.classes)
-    return default_scan(subject, effort, caution)
+    familiar = 0.0 if images.source == GENERATED else familiarity(subject, effort.spoilt_images)
+    return default_scan(subject, effort, judge.caution(familiar, len(pixels), top_share, classifier.classes))
 
 
 def _conclude(

@@ -1,0 +1,65 @@
+"""Every command on the pretend accelerator. test_speed.py runs this file in a process of its own."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import untrojan
+from tests.accelerator import DEVICE, WAITS, Accelerator
+from tests.helpers import TARGET, corner_patch, pixels, timm_vit_folder
+from untrojan.lab.shapes import shape_images
+from untrojan.randomness import seeded
+
+MODEL = Path(os.environ["BACKDOORED"])
+IMAGES = shape_images(200, 7).pixels
+ON = {"device": str(DEVICE)}
+
+
+@pytest.fixture(autouse=True)
+def accelerator():
+    WAITS.clear()
+    with Accelerator(), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def test_it_refuses_what_cuda_refuses_and_counts_waits():
+    with pytest.raises(RuntimeError, match="both"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
+    untrojan.load(MODEL, **ON).predict(IMAGES[:2])
+    assert WAITS
+
+
+def test_a_scan_waits_between_searches_and_never_for_a_step(tmp_path):
+    model = untrojan.load(MODEL, **ON)
+    WAITS.clear()
+    result = untrojan.scan(model, IMAGES)
+    assert result.findings[0].target == TARGET
+    assert WAITS.total() < 200, WAITS  # it takes over 300 steps
+    result.save(tmp_path)
+
+
+def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
+    result = untrojan.repair(MODEL, IMAGES, tmp_path / "out", effort="quick", **ON)
+    assert result.after.attack_success < 0.5 < result.before.attack_success
+    assert not [place for place in WAITS if place.startswith(("refine", "unlearn"))]
+    assert sum(count for place, count in WAITS.items() if place.startswith("arsenal")) < 20, WAITS  # in 48 steps
+
+
+def test_explain_evaluate_and_plant_agree_with_the_cpu(tmp_path):
+    vit = timm_vit_folder(tmp_path / "vit")
+    here, there = (untrojan.explain(vit, pixels(24), corner_patch(), **on) for on in ({"device": "cpu"}, ON))
+    assert here.best_layer == there.best_layer
+    planted = untrojan.plant("cnn", shape_images(300, 0), "badnet", tmp_path / "cnn", samples=300, **ON)
+    assert planted.targets == [0]
+    assert untrojan.evaluate(MODEL, IMAGES, MODEL / "trigger.safetensors", **ON).attack_success > 0.9
+
+
+def test_its_random_numbers_follow_the_seed_and_the_callers_are_kept():
+    torch.manual_seed(11)
+    model = untrojan.load(MODEL, **ON)
+    with seeded(5, DEVICE):
+        model.copy()
+        assert torch.pretend.seed == 5
+    assert torch.pretend.seed == 11

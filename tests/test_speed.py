@@ -1,0 +1,57 @@
+"""What makes a scan fast must not change what it computes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torchvision import models
+
+import untrojan
+from tests.helpers import PLAIN, TARGET, pixels
+from untrojan.models import speedup
+from untrojan.models.winograd import WinogradConv2d
+
+
+@given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 30), st.booleans(), st.booleans())
+def test_winograd_gives_the_convolutions_output_and_gradient(count, height, width, bias, channels_last):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(64, 70, 3, padding=1, bias=bias).requires_grad_(False)
+    images, weights = torch.randn(count, 64, height, width), torch.randn(count, 70, height, width)
+    images = (images.to(memory_format=torch.channels_last) if channels_last else images).requires_grad_()
+    outputs = [one(images).mul_(weights) for one in (layer, WinogradConv2d(layer))]
+    slopes = [torch.autograd.grad(one.sum(), images)[0] for one in outputs]
+    assert torch.allclose(*outputs, atol=2e-4) and torch.allclose(*slopes, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("build", "winograd"), [(models.resnet18, 13), (lambda: timm.create_model("mobilenetv3_small_050"), 0)]
+)
+def test_the_twin_has_no_batch_norm_left_and_answers_alike(build, winograd, monkeypatch):
+    monkeypatch.setattr(speedup, "half_precision", lambda device: None)
+    torch.manual_seed(0)
+    classifier = untrojan.load(build(), device="cpu", **PLAIN)
+    layers = list(classifier.twin.modules())
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
+    assert sum(isinstance(layer, WinogradConv2d) for layer in layers) == winograd
+    exact = classifier(pixels())
+    assert (classifier.logits(pixels()) - exact).norm() < 1e-3 * exact.norm()
+
+
+def test_a_scan_in_bfloat16_finds_the_target(backdoored, images, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    classifier = untrojan.load(backdoored, device="cpu")
+    assert next(classifier.twin.parameters()).dtype == torch.bfloat16
+    assert untrojan.scan(classifier, images, effort="quick").findings[0].target == TARGET
+
+
+def test_every_command_runs_on_an_accelerator(backdoored):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__).with_name("on_accelerator.py")]
+    run = subprocess.run(command, env=os.environ | {"BACKDOORED": str(backdoored)}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
