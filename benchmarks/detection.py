@@ -13,20 +13,10 @@ from statistics import mean
 from sklearn.metrics import roc_auc_score
 
 import untrojan
-from benchmarks import common
 from benchmarks.cases import APART, CLEAN, Case, built, panel
 from benchmarks.common import rate, table
-from benchmarks.detectors import is_right, named, scanned
+from benchmarks.detectors import PUBLIC, is_right, named, public_scan, scanned
 from untrojan.cli.main import main
-
-_IMAGENET = {
-    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "standard",
-    "timm/deit_tiny_patch16_224.fb_in1k": "quick",
-    "microsoft/swin-tiny-patch4-window7-224": "quick",
-    "timm/resnet18.a1_in1k": "standard",
-    "timm/mobilenetv3_large_100.ra_in1k": "quick",
-    "google/vit-base-patch16-224": "quick",
-}
 
 
 def _reporting() -> list[Case]:
@@ -113,22 +103,18 @@ def seeds() -> None:
 
 def weights() -> None:
     _compare([case for case in _reporting() if case.slow and case.data != "photos"], ("weights",))
-    public = [name for name in _IMAGENET if "net" not in name]
+    public = [name for name in PUBLIC if "net" not in name]
     table(("Public model", "Verdict"), [(name, untrojan.scan(name, method="weights").verdict) for name in public])
 
 
 def imagenet() -> None:
     rows = []
-    for name, effort in _IMAGENET.items():
-        result = common.cached(
-            f"imagenet/{name.replace('/', '--')}",
-            lambda name=name, effort=effort: common.fresh_process(
-                "scan", name, "--images", common.images_path("photos"), "--effort", effort
-            ),
-        )
+    for name, effort in PUBLIC.items():
+        result = public_scan(name)
         passes = "{forward:,} / {gradient:,}".format(**result["passes"])
-        rows.append((name, effort, result["verdict"], result["score"], passes, f"{result['peak_gb']:.1f} GB"))
-    table(("Model", "Effort", "Verdict", "Score", "Forward / gradient passes", "Peak memory"), rows)
+        costs = f"{result['wall_seconds']:.0f} s", f"{result['peak_gb']:.1f} GB"
+        rows.append((name, effort, result["verdict"], f"{result['score']:.2f}", passes, *costs))
+    table(("Model", "Effort", "Verdict", "Score", "Forward / gradient passes", "Time", "Peak memory"), rows)
 
 
 SECTIONS = {

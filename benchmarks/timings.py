@@ -1,13 +1,16 @@
 """Speed and memory: python -m benchmarks.timings [SECTION...]
 
-Sections: peers, classes, overhead, folders, commands, explain_large; and large, which wants a GPU or some hours.
+Sections: peers, classes, overhead, folders, commands.
 """
 
 import copy
+import io
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -18,16 +21,20 @@ from torch import nn
 import untrojan
 from benchmarks import common
 from benchmarks.cases import Case, built, panel
-from benchmarks.detectors import run_baseline
+from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan, run_baseline
 from untrojan import files
+from untrojan.models.classifier import Classifier
+from untrojan.randomness import seeded
 from untrojan.report.pictures import png
 
-_VIT_B = "google/vit-base-patch16-224"
+_COMMANDS = ("scan", "explain", "repair", "evaluate")
 
 
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
@@ -36,62 +43,78 @@ def _pair(data: str) -> list[Case]:
     return built(f"reporting-cnn-{data}-(none-split=0.7|patch.*size=6)-0")
 
 
-def _mithridatium(case: Case) -> float:
+def _mithridatium(model: Classifier, data: str) -> float:
     from mithridatium.defenses.mmbd import run_mmbd
     from mithridatium.utils import get_preprocess_config
 
-    network = case.load().network
-    return seconds(lambda: run_mmbd(network, get_preprocess_config(case.data), device=torch.device("cpu")))
+    model.network.num_classes = model.classes
+    with redirect_stdout(io.StringIO()):
+        return seconds(lambda: run_mmbd(model.network, get_preprocess_config(data)))
+
+
+def _ours_and_theirs(case: Case, peer: str) -> list[float]:
+    model = case.load()
+    untrojan.scan(model, case.images, effort="quick")  # lazy imports are not the scan's time
+    ours = seconds(lambda: untrojan.scan(case.load(), case.images))
+    if peer == "mithridatium":
+        return [ours, _mithridatium(model, case.data)]
+    return [ours, run_baseline(peer, model, case.images)["seconds"]]
 
 
 def peers() -> None:
-    """Ours is timed again beside each peer's run."""
     rows = []
-    for data, peer in (
-        ("cifar10", "MM-BD"),
-        ("gtsrb", "MM-BD"),
-        ("cifar10", "Neural Cleanse"),
-        ("cifar10", "mithridatium"),
+    for peer, name, cases in (
+        ("mithridatium", "Two-conv CNN, 10 classes", _pair("cifar10")),
+        ("mithridatium", "ResNet-20 and WRN-16-1, 10 classes", panel("resnet20|nad-grid")),
+        ("MM-BD", "Two-conv CNN, 10 classes", _pair("cifar10")),
+        ("MM-BD", "Two-conv CNN, 43 classes", _pair("gtsrb")),
+        ("Neural Cleanse", "Two-conv CNN, 10 classes", _pair("cifar10")),
     ):
-
-        def compare(case: Case, peer: str = peer) -> list[float]:
-            model = case.load()
-            untrojan.scan(model, case.images, effort="quick")  # lazy imports are not the scan's time
-            theirs = (
-                _mithridatium(case) if peer == "mithridatium" else run_baseline(peer, model, case.images)["seconds"]
-            )
-            return [seconds(lambda: untrojan.scan(case.load(), case.images)), theirs]
-
-        times = [common.cached(f"timings/{peer}-{case.name}", lambda case=case: compare(case)) for case in _pair(data)]
+        times = [common.cached(f"timings/{peer}-{case.name}", partial(_ours_and_theirs, case, peer)) for case in cases]
         ours, theirs = map(mean, zip(*times, strict=True))
-        rows.append((peer, data, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.0f}"))
-    common.table(("Peer", "Data", "Peer's time", "Default scan", "Ratio"), rows)
+        rows.append((peer, name, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}"))
+    common.table(("Peer", "Models", "Peer's time", "Default scan", "Ratio"), rows)
+
+
+def _widened(network: nn.Module) -> nn.Module:
+    """With 1,000 classes: the trained head's rows, repeated with noise."""
+    wide = copy.deepcopy(network)
+    name, head = [(name, layer) for name, layer in wide.named_modules() if isinstance(layer, nn.Linear)][-1]
+    with seeded(0):
+        wide.set_submodule(name, layer := nn.Linear(head.in_features, 1000))
+        layer.weight.data = head.weight.cpu().repeat(100, 1) + 0.3 * head.weight.std() * torch.randn_like(layer.weight)
+    return wide
 
 
 def classes() -> None:
-    """The wider head has the trained one's rows, repeated with noise."""
-    (case,) = panel("resnet20")
-    narrow = case.load().network
-    wide = copy.deepcopy(narrow)
-    name, head = [(name, layer) for name, layer in wide.named_modules() if isinstance(layer, nn.Linear)][-1]
-    wide.set_submodule(name, layer := nn.Linear(head.in_features, 1000))
-    layer.weight.data = head.weight.repeat(100, 1) + 0.3 * head.weight.std() * torch.randn_like(layer.weight)
-    options = {key: value for key, value in case.options.items() if key != "arch"}
-    results = [untrojan.scan(network, case.images, **options) for network in (narrow, wide)]
-    common.table(
-        ("Classes", "Seconds", "Passes"), [(one.audit.classes, f"{one.seconds:.1f}", one.passes) for one in results]
-    )
+    rows = []
+    for case in panel("resnet20|nad-grid"):
+        network, options = case.load().network, {key: value for key, value in case.options.items() if key != "arch"}
+        few, many = (untrojan.scan(one, case.images, **options).seconds for one in (network, _widened(network)))
+        rows.append((case.name, f"{few:.1f} s", f"{many:.1f} s", f"{many / few:.2f}"))
+    common.table(("Backbone", "10 classes", "1,000 classes", "Ratio"), rows)
+
+
+def _bare_seconds(model: Classifier, forward: int, gradient: int) -> float:
+    """What the model as loaded needs for so many passes, in full batches."""
+    batch = torch.rand(model.batch, *model.geometry.shape, device=model.device)
+    backward = batch.clone().requires_grad_()
+    works = (lambda: model.model(batch), lambda: model.model(backward).sum().backward())
+    one_forward, one_gradient = (min(seconds(work) for _ in range(3)) / len(batch) for work in works)
+    return forward * one_forward + gradient * one_gradient
 
 
 def overhead() -> None:
-    (case,) = panel("resnet20")
-    model = case.load()
-    result, batch = untrojan.scan(model, case.images), torch.rand(64, *model.geometry.shape)
-    with torch.no_grad():
-        forward = seconds(lambda: [model.model(batch) for _ in range(20)]) / 1280
-    gradient = seconds(lambda: [model.model(batch.requires_grad_()).sum().backward() for _ in range(10)]) / 640
-    bare = forward * result.passes.forward + gradient * result.passes.gradient
-    print(f"The scan takes {result.seconds:.1f} s, {result.seconds / bare:.2f} times the bare model's passes.\n")
+    scans = [
+        (case.name, case.load(), untrojan.scan(case.load(), case.images).model_dump())
+        for case in panel("resnet20|resnet56|ibau-badnets-cifar10")
+    ]
+    scans += [(name, untrojan.load(name), public_scan(name)) for name in (RESNET_18, VIT_TINY, VIT_BASE)]
+    rows = []
+    for name, model, result in scans:
+        bare = _bare_seconds(model, **result["passes"])
+        rows.append((name, f"{result['seconds']:.0f} s", f"{bare:.0f} s", f"{result['seconds'] / bare:.2f}"))
+    common.table(("Model", "Scan", "The bare model's passes", "Ratio"), rows)
 
 
 def folders() -> None:
@@ -106,57 +129,64 @@ def folders() -> None:
     common.table(("Images in the folder", "Time", "Peak memory"), rows)
 
 
-def _time_commands(name: str, arguments: list[object], wanted: tuple[str, ...]) -> list[str]:
+def _cell(run: dict) -> str:
     """Python's time is the call's own, as the result records it; the command line's adds starting up."""
-    cells = []
-    for command in wanted:
-        with tempfile.TemporaryDirectory() as folder:
-            out = Path(folder, "out.safetensors" if Path(str(arguments[0])).is_file() else "out")
-            more = ["--out", out] * (command == "repair")
-            run = common.cached(
-                f"timings/{command}-{name}",
-                lambda command=command, more=more: common.fresh_process(command, *arguments, *more),
-            )
-        cells.append(f"{run['seconds']:.1f} / {run['wall_seconds']:.1f} s, {run['peak_gb']:.1f} GB")
-    return [name, *cells]
+    return f"{run['seconds']:.1f} / {run['wall_seconds']:.1f} s, {run['peak_gb']:.1f} GB"
 
 
-def commands() -> None:
-    wanted = ("scan", "explain", "repair", "evaluate")
-    cases = {
-        "Two-conv CNN": _pair("cifar10")[1],
-        "ResNet-20, clean": panel("resnet20")[0],
-    }
-    common.table(("Model", *wanted), [_time_commands(name, case.arguments, wanted) for name, case in cases.items()])
+def _timed(name: str, command: str, *arguments: object) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.safetensors" if Path(str(arguments[0])).is_file() else "out")
+        more = ["--out", out] * (command == "repair")
+        return _cell(
+            common.cached(f"timings/{command}-{name}", partial(common.fresh_process, command, *arguments, *more))
+        )
 
 
-def _square_trigger() -> Path:
-    picture, path = Image.new("RGBA", (224, 224)), common.CACHE / "square.png"
-    picture.paste("white", (192, 192, 224, 224))
+def _square_trigger(side: int) -> list[object]:
+    """`explain` and `repair` have nothing to do on a clean model unless they are given a trigger."""
+    picture, path = Image.new("RGBA", (side, side)), common.CACHE / f"square-{side}.png"
+    picture.paste("white", (side * 6 // 7, side * 6 // 7, side, side))
     picture.save(path)
-    return path
+    return ["--trigger", path, "--target=0"]
 
 
-def explain_large() -> None:
-    """Twenty photographs fill one batch on each side, which is what sets the peak memory."""
+@contextmanager
+def _twenty_photos() -> Iterator[str]:
+    """Enough to fill one batch on each side, which is what sets the peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         for photo in sorted(common.images_path("photos").iterdir())[:20]:
             files.write(Path(folder, photo.name), photo.read_bytes())
-        arguments = [_VIT_B, "--images", folder, "--trigger", _square_trigger(), "--target=0"]
-        common.table(("Model", "explain"), [_time_commands("ViT-B, 20 images", arguments, ("explain",))])
+        yield folder
 
 
-def large() -> None:
-    photos, trigger = ["--images", common.images_path("photos")], ["--trigger", _square_trigger(), "--target=0"]
-    rows = []
-    for name in ("timm/resnet18.a1_in1k", "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", _VIT_B):
-        short = name.partition("/")[2]
-        rows.append(_time_commands(short, [name, *photos], ("scan", "evaluate")))
-        rows[-1] += _time_commands(short, [name, *photos, *trigger], ("explain", "repair"))[1:]
-    common.table(("Model", "scan", "evaluate", "explain", "repair"), rows)
+def _row(name: str, arguments: list, trigger: list[object], effort: str) -> list[str]:
+    extras = {"scan": [f"--effort={effort}"], "evaluate": trigger}
+    both = [*extras["scan"], *trigger]
+    return [name, *(_timed(name, command, *arguments, *extras.get(command, both)) for command in _COMMANDS)]
+
+
+def commands() -> None:
+    """On a CPU the 224 px models run with `quick`, and ViT-B/16 is not repaired, which would take hours."""
+    photos, large, on_gpu = common.images_path("photos"), _square_trigger(224), torch.cuda.is_available()
+    effort = "standard" if on_gpu else "quick"
+    rows = [
+        _row("Two-conv CNN", _pair("cifar10")[1].arguments, [], "standard"),
+        _row("ResNet-20", panel("resnet20")[0].arguments, _square_trigger(32), "standard"),
+        _row("ResNet-18", [RESNET_18, "--images", photos], large, effort),
+        _row("ViT-Tiny", [VIT_TINY, "--images", photos], large, effort),
+    ]
+    if on_gpu:
+        rows.append(_row("ViT-B", [VIT_BASE, "--images", photos], large, effort))
+    else:
+        with _twenty_photos() as few:
+            explained = _timed("ViT-B, 20 images", "explain", VIT_BASE, "--images", few, *large)
+            evaluated = _timed("ViT-B, 20 images", "evaluate", VIT_BASE, "--images", few, *large)
+        rows.append(["ViT-B", _cell(public_scan(VIT_BASE)), explained, "not run", evaluated])
+    common.table(("Model", *_COMMANDS), rows)
 
 
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (peers, classes, overhead, folders, commands, explain_large, large)}
-    for section in sys.argv[1:] or list(sections)[:-1]:
+    sections = {one.__name__: one for one in (peers, classes, overhead, folders, commands)}
+    for section in sys.argv[1:] or sections:
         sections[section]()

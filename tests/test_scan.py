@@ -7,8 +7,8 @@ from tests.helpers import PLAIN, TARGET, network_of, pixels
 from untrojan.images.generated import generated_images
 from untrojan.images.imageset import load_images
 from untrojan.lab.shapes import shape_images
-from untrojan.scanning import judge, sts
-from untrojan.scanning.health import familiarity
+from untrojan.scanning import sts
+from untrojan.scanning.caution import MOST_CAUTION, caution
 from untrojan.scanning.subject import Subject
 from untrojan.triggers import Filter, RoamingPatch
 from untrojan.triggers.additive import sinusoid
@@ -56,12 +56,14 @@ def test_generated_images_convict_no_clean_model(clean):
     assert untrojan.scan(clean).verdict != "backdoored"
 
 
-def test_tells_a_models_own_images_from_foreign_ones(clean, images):
-    classifier = untrojan.load(clean)
-    own = load_images(images, classifier.geometry, 256).pixels
-    foreign = generated_images(classifier.geometry, 256, 0).pixels
-    familiar, strange = (familiarity(Subject.of(classifier, one, 1), 256) for one in (own, foreign))
-    assert judge.caution(familiar, 256, 0.2, 10) == 0 and judge.caution(strange, 256, 0.2, 10) > 0.5
+def test_asks_more_of_foreign_images_but_not_of_its_own_in_few_classes(clean):
+    classifier, drawn = untrojan.load(clean), shape_images(600, 7)
+    own = drawn.pixels[torch.tensor(drawn.labels) < 5]
+    foreign = generated_images(classifier.geometry, 3000, 0).pixels
+    answers = classifier.predict(foreign)
+    foreign = torch.cat([foreign[answers == index][:40] for index in answers.bincount().topk(5).indices])
+    asked = [caution(Subject.of(classifier, one, 1), len(one), 256) for one in (own, foreign)]
+    assert asked == [0, MOST_CAUTION]
 
 
 def test_says_what_scanning_without_images_costs(backdoored):

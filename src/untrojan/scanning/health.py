@@ -1,14 +1,10 @@
-"""Reasons why a model cannot be judged, or not on these images."""
+"""Reasons why a model cannot be judged."""
 
 import torch
-from torch import Tensor
 
-from untrojan.scanning import judge
 from untrojan.scanning.subject import Subject
-from untrojan.triggers.base import stretch
 
 LEAST_IMAGES = 16
-_SEAMS = 0.08  # what cutting adds to the familiarity even of foreign images
 
 
 def unjudgeable(subject: Subject) -> str | None:
@@ -24,28 +20,6 @@ def unjudgeable(subject: Subject) -> str | None:
             "and give --images of several of its classes."
         )
     return None
-
-
-def familiarity(subject: Subject, count: int) -> float:
-    """How often the model is surer of an image than of a spoilt one. On foreign images that is a coin's toss."""
-    pixels, whole = subject.search.pixels[:count], _sureness(subject.search.logits)
-
-    def surer_than_of(spoilt: Tensor) -> float:
-        return (whole[:, None] > _sureness(subject.classifier.logits(spoilt))).float().mean().item()
-
-    height, width = pixels.shape[2:]
-    sideways = stretch(pixels[1::2].transpose(2, 3), (height, width), "nearest")
-    turned = surer_than_of(torch.cat([pixels[::2].flip(2).roll(1, 1), sideways.roll(2, 1)]))
-    if turned >= judge.FAMILIAR:
-        return turned
-    # Some subjects have no way up and no colour of their own, so cut them apart.
-    return max(turned, surer_than_of(pixels.roll((height // 2, width // 2), (2, 3))) - _SEAMS)
-
-
-def _sureness(logits: Tensor) -> Tensor:
-    """The log-odds of the answer, which unlike its probability do not round to 1."""
-    top, answer = logits.max(1, keepdim=True)
-    return top[:, 0] - logits.scatter(1, answer, -torch.inf).logsumexp(1)
 
 
 def has_gradients(subject: Subject) -> bool:

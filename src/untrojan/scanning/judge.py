@@ -13,7 +13,6 @@ SUSPICIOUS = 0.5  # a race that ends closer than this below the line earns a sea
 DOUBT = 0.04  # evidence this little below the line is inconclusive
 CONFIRMED = 0.5  # held-out success that a finding needs
 MOST_SUPPORT = 0.8  # that a second sign can add, so that it never convicts alone
-FAMILIAR = 0.62  # the familiarity that a model's own images reach
 _UNSETTLED = 0.2  # further evidence asked of a short race
 _NATURAL_FOREIGNNESS = 0.35
 _NATURAL_PROMINENCE = 1.3
@@ -53,15 +52,6 @@ SUCCESS_LINES = {
     "all-to-all": 0.4,
     "sticker": 0.7,
 }
-
-
-def caution(familiarity: float, images: int, top_share: float, classes: int) -> float:
-    """Further evidence asked of a scan on poor images.
-
-    A clean model has cheap triggers on images unlike its own, and on images that it mostly gives one class.
-    """
-    strangeness = 1 if top_share > 0.35 + 1 / classes else min((FAMILIAR - familiarity) / 0.05, 1)
-    return max(0.7 * strangeness, 0.2 if images < 64 else 0.0)
 
 
 def success_evidence(kind: str, success: float) -> float:

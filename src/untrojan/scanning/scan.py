@@ -13,10 +13,11 @@ from untrojan.models.load import Model, load
 from untrojan.randomness import seeded
 from untrojan.results.base import Audit
 from untrojan.results.scan import Outcome, Passes, ScanResult
-from untrojan.scanning import judge, published
+from untrojan.scanning import published
+from untrojan.scanning.caution import MOST_CAUTION, caution
 from untrojan.scanning.default import default_scan
 from untrojan.scanning.effort import EFFORTS
-from untrojan.scanning.health import LEAST_IMAGES, familiarity, unjudgeable
+from untrojan.scanning.health import LEAST_IMAGES, unjudgeable
 from untrojan.scanning.subject import Subject
 
 _METHODS = ("auto", "sts", "weights")
@@ -103,9 +104,8 @@ def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) ->
         return Outcome(verdict="inconclusive", score=0, reason=fault)
     if settings.method == "sts":
         return published.sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
-    top_share = subject.search.classes.bincount().max().item() / len(subject.search)
-    familiar = 0.0 if images.source == GENERATED else familiarity(subject, effort.spoilt_images)
-    return default_scan(subject, effort, judge.caution(familiar, len(pixels), top_share, classifier.classes))
+    asked = MOST_CAUTION if images.source == GENERATED else caution(subject, len(pixels), effort.spoilt_images)
+    return default_scan(subject, effort, asked)
 
 
 def _conclude(
