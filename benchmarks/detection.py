@@ -1,6 +1,6 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: loading, panel, zoo, peers, efforts, images, seeds, weights, imagenet; and tuning, which is for development.
+Sections: loading, panel, zoo, unseen, peers, efforts, images, seeds, weights, imagenet; and tuning, for development.
 It reports on the zoo models built so far.
 """
 
@@ -19,8 +19,12 @@ from benchmarks.detectors import PUBLIC, is_right, named, public_scan, scanned
 from untrojan.cli.main import main
 
 
+def _took_hold(pattern: str) -> list[Case]:
+    return [case for case in built(pattern) if case.family != "did not take hold"]
+
+
 def _reporting() -> list[Case]:
-    return [case for case in built("/reporting") if case.family != "did not take hold" and "swin" not in case.name]
+    return [case for case in _took_hold("/reporting") if "swin" not in case.name]
 
 
 def _usual(cases: list[Case]) -> list[Case]:
@@ -121,6 +125,7 @@ SECTIONS = {
     "loading": loading,
     "panel": lambda: by_family(panel()),
     "zoo": lambda: by_family(_reporting()),
+    "unseen": lambda: by_family(_took_hold("/unseen")),
     "peers": peers,
     "efforts": efforts,
     "images": lambda: _compare(_small()[::4], ("default", "32 images", "other images", "no images")),

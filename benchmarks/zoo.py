@@ -75,7 +75,7 @@ def expand(half: str, group: str, row: str, times: int = 1) -> Iterator[Member]:
 def members(pattern: str = "") -> list[Member]:
     every = [
         member
-        for half in ("tuning", "reporting")
+        for half in ("tuning", "reporting", "unseen")
         for group, rows in DESCRIPTION[half].items()
         for row in rows
         for member in expand(half, group, row)

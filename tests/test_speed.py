@@ -16,6 +16,7 @@ from torchvision import models
 import untrojan
 from tests.helpers import PLAIN, TARGET, pixels
 from untrojan.models import speedup
+from untrojan.models.hooks import hooked
 from untrojan.models.winograd import WinogradConv2d
 
 
@@ -42,6 +43,23 @@ def test_the_twin_has_no_batch_norm_left_and_answers_alike(build, winograd, monk
     assert sum(isinstance(layer, WinogradConv2d) for layer in layers) == winograd
     exact = classifier(pixels())
     assert (classifier.logits(pixels()) - exact).norm() < 1e-3 * exact.norm()
+
+
+@pytest.mark.parametrize("layer", ["bn1", "layer1.0.conv1"])
+def test_the_twin_keeps_a_backdoor_that_lives_in_a_hook(layer):
+    def fire(_module, inputs, output):
+        return output + 100 * (inputs[0].std((2, 3)).amax(1) > limit).view(-1, 1, 1, 1)
+
+    torch.manual_seed(0)
+    network, seen = models.resnet18().eval(), []
+    with hooked(inputs={network.get_submodule(layer): seen.append}):
+        network((pixels() - PLAIN["mean"]) / PLAIN["std"])
+    limit = 1.2 * seen[0].std((2, 3)).max().item()
+    network.get_submodule(layer).register_forward_hook(fire)
+    classifier, triggered = untrojan.load(network, **PLAIN), pixels().round()
+    exact = classifier(triggered)
+    assert exact.norm() > 5 * classifier(pixels()).norm()
+    assert (classifier.logits(triggered) - exact).norm() < 0.1 * exact.norm()
 
 
 def test_a_scan_in_bfloat16_finds_the_target(backdoored, images, monkeypatch):

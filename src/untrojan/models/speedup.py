@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,26 @@ def _channels_last(model: Logits, _pixels: Tensor) -> nn.Module:
     return model.to(memory_format=torch.channels_last)
 
 
+def _replaceable(model: nn.Module, *kinds: str) -> dict[Any, str]:
+    """Layers and their names. A subclass or a hook could hold a backdoor that the check's clean images never wake."""
+    return {
+        layer: name
+        for name, layer in model.named_modules()
+        if f"{type(layer).__module__}.{type(layer).__name__}" in kinds
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+    }
+
+
+def _convolutions(model: nn.Module) -> dict[nn.Conv2d, str]:
+    return _replaceable(model, "torch.nn.modules.conv.Conv2d")
+
+
 def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
     """Merge each BatchNorm into the convolution whose output it takes."""
     outputs: list[tuple[nn.Conv2d, Tensor]] = []
     inputs: list[tuple[str, Tensor]] = []
-    convolutions = {layer: name for name, layer in model.named_modules() if type(layer) is nn.Conv2d}
-    norms = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+    convolutions = _convolutions(model)
+    norms = _replaceable(model, "torch.nn.modules.batchnorm.BatchNorm2d", "timm.layers.norm_act.BatchNormAct2d")
     with hooked(
         {layer: partial(lambda layer, x: outputs.append((layer, x)), layer) for layer in convolutions},
         {layer: partial(lambda name, x: inputs.append((name, x)), name) for layer, name in norms.items()},
@@ -54,7 +69,7 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> nn.Module:
 
 
 def _winograd(model: Logits, _pixels: Tensor) -> nn.Module:
-    for name, layer in list(model.named_modules()):
+    for layer, name in _convolutions(model).items():
         if WinogradConv2d.suits(layer):
             model.set_submodule(name, WinogradConv2d(layer).eval())
     return model

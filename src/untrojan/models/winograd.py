@@ -68,10 +68,9 @@ class WinogradConv2d(nn.Conv2d):
         self.kernels = (_FROM_KERNEL @ layer.weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, layer.in_channels, -1)
 
     @staticmethod
-    def suits(layer: nn.Module) -> bool:
+    def suits(layer: nn.Conv2d) -> bool:
         return (
-            type(layer) is nn.Conv2d
-            and (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
+            (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
             and layer.padding in ((1, 1), "same")
             and layer.padding_mode == "zeros"
             and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS
