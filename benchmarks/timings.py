@@ -24,6 +24,7 @@ from benchmarks.cases import Case, built, panel
 from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan, run_baseline
 from untrojan import files
 from untrojan.models.classifier import Classifier
+from untrojan.models.outputs import Logits
 from untrojan.randomness import seeded
 from untrojan.report.pictures import png
 
@@ -47,9 +48,10 @@ def _mithridatium(model: Classifier, data: str) -> float:
     from mithridatium.defenses.mmbd import run_mmbd
     from mithridatium.utils import get_preprocess_config
 
-    model.network.num_classes = model.classes
+    network = Logits(nn.Identity(), model.network)  # it takes no tuple of outputs
+    network.num_classes = model.classes
     with redirect_stdout(io.StringIO()):
-        return seconds(lambda: run_mmbd(model.network, get_preprocess_config(data)))
+        return seconds(lambda: run_mmbd(network, get_preprocess_config(data)))
 
 
 def _ours_and_theirs(case: Case, peer: str) -> list[float]:

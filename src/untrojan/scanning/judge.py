@@ -35,7 +35,7 @@ class CostRule:
         return math.log(rival / cost / self.ratio) + self.weight * min(smallness, 1.0) - short * _UNSETTLED
 
 
-PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04)
+PATCH = CostRule(ratio=2.2, usual=10 / 1024, weight=0.3, shrinkage=0.5, dearest=0.04, slack=1.5)
 ADDITIVE = CostRule(ratio=1.9, usual=6 / 255, weight=0.35, shrinkage=0.2, dearest=8 / 255, slack=2.2)
 SMOOTH = CostRule(ratio=2.2, usual=14 / 255, weight=0.35, shrinkage=0.2, dearest=20 / 255)
 ONE_SOURCE = CostRule(ratio=1.7, usual=3 / 1024, weight=0.5, shrinkage=0.5, dearest=0.04)
