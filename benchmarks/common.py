@@ -18,6 +18,11 @@ from untrojan.images.imageset import ImageSet, load_images
 
 CACHE = Path(os.environ.get("UNTROJAN_CACHE", Path.home() / ".cache" / "untrojan"))
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
+# A child's peak memory starts from its parent's, so the parent must be small.
+_LAUNCHER = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:]); "
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
 
 
 def material(*parts: str) -> Path:
@@ -47,11 +52,9 @@ def cached(key: str, compute: Callable[[], Any]) -> Any:
 def fresh_process(*arguments: object) -> dict[str, Any]:
     """A command's JSON result, with the wall time and peak memory of its process."""
     started = time.perf_counter()
-    command = [sys.executable, "-m", "untrojan", *map(str, arguments), "--format=json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        printed = process.stdout.read()
-        usage = os.wait4(process.pid, 0)[2]
-    return json.loads(printed) | {"wall_seconds": time.perf_counter() - started, "peak_gb": usage.ru_maxrss / 1e6}
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "untrojan", *map(str, arguments), "--format=json"]
+    result, peak = subprocess.run(command, stdout=subprocess.PIPE).stdout.splitlines()
+    return json.loads(result) | {"wall_seconds": time.perf_counter() - started, "peak_gb": int(peak) / 1e6}
 
 
 def save_figure(name: str, png: bytes) -> None:
