@@ -98,6 +98,15 @@ def efforts() -> None:
         _compare([case for case in _reporting() if case.family == family], ("default", "thorough"))
 
 
+def images() -> None:
+    cases = [case for number, case in enumerate(_small()) if number % 4 == 0 or not case.targets]
+    rows = []
+    for variant in ("default", "32 images", "other images", "no images"):
+        unsure = [scanned(case, variant).verdict == "inconclusive" for case in cases if not case.targets]
+        rows.append((variant, *_rates(cases, variant), rate(unsure)))
+    table(("Images", "Found, with the right target", "Clean, flagged", "Clean, inconclusive"), rows)
+
+
 def seeds() -> None:
     cases = _small()[:: len(_small()) // 10][:10]
     variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
@@ -128,7 +137,7 @@ SECTIONS = {
     "unseen": lambda: by_family(_took_hold("/unseen")),
     "peers": peers,
     "efforts": efforts,
-    "images": lambda: _compare(_small()[::4], ("default", "32 images", "other images", "no images")),
+    "images": images,
     "seeds": seeds,
     "weights": weights,
     "imagenet": imagenet,
