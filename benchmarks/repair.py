@@ -112,6 +112,8 @@ def main(pattern: str) -> None:
                 _row(f"{name}, {group}", chosen, [ours(case)[key] for case in chosen])
                 for name, key in (("No repair", "before"), ("untrojan", "after"))
             ]
+    found = [case for case in cases if ours(case)["after"] != ours(case)["before"]]
+    rows += [_row("untrojan, where its scan found the backdoor", found, [ours(case)["after"] for case in found])]
     compared = [case for case in cases[::4] if not case.slow]  # it takes as long again
     tuned = [
         common.cached(f"fine-tune/{case.name}", lambda case=case: _fine_tune(case, ours(case)["mending_seconds"]))
