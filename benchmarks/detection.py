@@ -87,8 +87,7 @@ def loading() -> None:
 
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
-    general = [case for case in _small() if case.data == "cifar10" and "split" not in case.name]
-    _compare(general[::4], ("default", "sts", "MM-BD", "Neural Cleanse, short"))
+    _compare(_took_hold("/unseen.*-(cifar10|mnist)-"), ("default", "MM-BD", "Neural Cleanse, short"))
 
 
 def efforts() -> None:
