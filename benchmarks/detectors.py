@@ -28,7 +28,7 @@ PUBLIC = {  # clean ImageNet models, and the effort that each is scanned with
     "timm/mobilenetv3_large_100.ra_in1k": "quick",
     VIT_BASE: "quick",
 }
-_OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb", "mnist": "cifar10"}
+_OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb"}
 SCANS: dict[str, Callable[[Case, Classifier], dict[str, Any]]] = {
     "default": lambda case, model: {},
     "quick": lambda case, model: {"effort": "quick"},

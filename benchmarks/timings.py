@@ -80,11 +80,11 @@ def peers() -> None:
 
 def _widened(network: nn.Module) -> nn.Module:
     """With 1,000 classes: the trained head's rows, repeated with noise."""
-    wide = copy.deepcopy(network)
+    wide = copy.deepcopy(network).cpu()
     name, head = [(name, layer) for name, layer in wide.named_modules() if isinstance(layer, nn.Linear)][-1]
     with seeded(0):
         wide.set_submodule(name, layer := nn.Linear(head.in_features, 1000))
-        layer.weight.data = head.weight.cpu().repeat(100, 1) + 0.3 * head.weight.std() * torch.randn_like(layer.weight)
+        layer.weight.data = head.weight.repeat(100, 1) + 0.3 * head.weight.std() * torch.randn_like(layer.weight)
     return wide
 
 
@@ -108,7 +108,7 @@ def _bare_seconds(model: Classifier, forward: int, gradient: int) -> float:
 
 def overhead() -> None:
     scans = [
-        (case.name, case.load(), untrojan.scan(case.load(), case.images).model_dump())
+        (case.name, model := case.load(), untrojan.scan(model, case.images).model_dump())
         for case in panel("resnet20|resnet56|ibau-badnets-cifar10")
     ]
     scans += [(name, untrojan.load(name), public_scan(name)) for name in (RESNET_18, VIT_TINY, VIT_BASE)]

@@ -1,4 +1,4 @@
-"""Every command on the pretend accelerator. test_speed.py runs this file in a process of its own."""
+"""The commands on the pretend accelerator. test_speed.py runs this file in a process of its own."""
 
 import os
 from pathlib import Path
@@ -47,7 +47,7 @@ def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
     assert sum(count for place, count in WAITS.items() if place.startswith("arsenal")) < 20, WAITS  # in 48 steps
 
 
-def test_explain_evaluate_and_plant_agree_with_the_cpu(tmp_path, monkeypatch):
+def test_explain_agrees_with_the_cpu_and_plant_and_evaluate_run(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # both sides at one precision
     vit = timm_vit_folder(tmp_path / "vit")
     here, there = (untrojan.explain(vit, pixels(24), corner_patch(), **on) for on in ({"device": "cpu"}, ON))

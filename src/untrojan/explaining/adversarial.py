@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from untrojan.explaining.stream import Stream
 from untrojan.models.classifier import Classifier
 from untrojan.results.explanation import AdversarialRun
+from untrojan.scanning.subject import log_odds
 
 RADIUS = 8 / 255
 STEP = 2 / 255
@@ -20,9 +21,7 @@ def pgd(classifier: Classifier, start: Tensor, steps: int) -> tuple[Tensor, Tens
     own = classifier.logits(start).argmax(1)
 
     def loss(logits: Tensor, rows: slice) -> Tensor:
-        # Cross-entropy's own direction, in a form that does not round to zero on confident images.
-        mine = own[rows, None]
-        return (logits.scatter(1, mine, -torch.inf).logsumexp(1) - logits.gather(1, mine)[:, 0]).sum()
+        return -log_odds(logits, own[rows]).sum()  # its gradient has cross-entropy's direction
 
     images, path = start, []
     for _ in range(steps):

@@ -10,9 +10,8 @@ from untrojan.scanning import draws
 from untrojan.scanning.probe import probe
 from untrojan.scanning.race import PATCHES, PATTERNS, Track
 from untrojan.scanning.refine import Attempts, refine
-from untrojan.scanning.spaces import FilterSpace, Space, WarpSpace
+from untrojan.scanning.spaces import FilterSpace, Repainting, Space, WarpSpace
 from untrojan.scanning.subject import Subject
-from untrojan.scanning.windows import Repainting
 from untrojan.triggers import Backdoor, Filter, Patch, Trigger, Warp
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from untrojan.scanning.subject import Subject
+from untrojan.scanning.subject import Subject, log_odds
 from untrojan.triggers.base import stretch
 
 MOST_CAUTION = 0.7
@@ -46,6 +46,4 @@ def _familiarity(subject: Subject, count: int) -> float:
 
 
 def _sureness(logits: Tensor) -> Tensor:
-    """The log-odds of the answer, which unlike its probability do not round to 1."""
-    top, answer = logits.max(1, keepdim=True)
-    return top[:, 0] - logits.scatter(1, answer, -torch.inf).logsumexp(1)
+    return log_odds(logits, logits.argmax(1))

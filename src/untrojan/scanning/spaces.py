@@ -80,15 +80,21 @@ class FilterSpace(Ball):
         return (triggers.matrix @ self.moments * triggers.matrix).sum(2).mean(1).sqrt().clamp_min(1e-12)
 
 
-class PatchSpace(Space):
-    """Size is the share of the image covered, a half-transparent pixel counting half."""
+class Repainting(Space):
+    """Patches whose colours alone change. Size is the share covered, a half-transparent pixel counting half."""
 
     def size(self, triggers: Any) -> Tensor:
         return triggers.mask.mean((1, 2, 3))
 
     def step(self, triggers: Patch, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Patch:
-        colour, opacity = uphill["pattern"], uphill["mask"]
-        pattern = (triggers.pattern + 0.35 * pace * colour.sign()).clamp(0, 1)
+        return Patch((triggers.pattern + 0.35 * pace * uphill["pattern"].sign()).clamp(0, 1), triggers.mask)
+
+
+class PatchSpace(Repainting):
+    """Patches whose mask changes too."""
+
+    def step(self, triggers: Patch, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Patch:
+        pattern, opacity = super().step(triggers, uphill, radius, pace).pattern, uphill["mask"]
         # Scaled by the slope at the edge of the budget, so that about a budget's worth of pixels competes.
         ranked = opacity.flatten(1).abs().sort(1, descending=True).values
         edge = ranked.gather(1, (radius * ranked.shape[1]).long().clamp(1, ranked.shape[1] - 1)[:, None])

@@ -93,3 +93,9 @@ def margins(logits: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
     index = wanted.where(~away, own).clamp(min=0)[..., None]
     lead = logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
     return lead.where(~away, -lead)
+
+
+def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """Of each image's class. Unlike its probability, they do not saturate on confident images."""
+    index = classes[:, None]
+    return logits.gather(1, index)[:, 0] - logits.scatter(1, index, -torch.inf).logsumexp(1)

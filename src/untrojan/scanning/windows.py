@@ -13,18 +13,11 @@ from untrojan.scanning.effort import Effort
 from untrojan.scanning.leads import Lead, held_out_success
 from untrojan.scanning.probe import Probes
 from untrojan.scanning.refine import Attempts, refine
-from untrojan.scanning.spaces import PatchSpace
+from untrojan.scanning.spaces import Repainting
 from untrojan.scanning.subject import Subject
 from untrojan.triggers import Backdoor, Patch
 
 _SUSPECTS = 2
-
-
-class Repainting(PatchSpace):
-    """Only the colours change."""
-
-    def step(self, triggers: Patch, uphill: dict[str, Tensor], radius: Tensor, pace: float) -> Patch:
-        return Patch((triggers.pattern + 0.35 * pace * uphill["pattern"].sign()).clamp(0, 1), triggers.mask)
 
 
 def beside_the_object(stickers: Any) -> Tensor:
