@@ -1,5 +1,6 @@
 """Where benchmarks find their data, and how they keep what they have already computed."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -39,6 +40,12 @@ def images_path(data: str, split: str = "test") -> Path:
 @cache
 def images(data: str, split: str, geometry: Geometry) -> ImageSet:
     return load_images(images_path(data, split), geometry, 10**6, max_values=2**31)
+
+
+def model_folder(zoo: str, name: str, recipe: dict[str, Any]) -> Path:
+    """Where a trained model is kept. Only its recipe decides that, so a change of code retrains nothing."""
+    digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()
+    return CACHE / zoo / f"{name}-{digest[:8]}"
 
 
 def cached(key: str, compute: Callable[[], Any]) -> Any:

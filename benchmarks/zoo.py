@@ -42,7 +42,12 @@ class Member:
 
     @property
     def folder(self) -> Path:
-        return common.CACHE / "zoo" / self.name
+        return common.model_folder("zoo", self.name, self.recipe)
+
+    @property
+    def recipe(self) -> dict:
+        chosen = {"arch": DESCRIPTION["architectures"][self.arch], "attack": self.attack, "data": self.data}
+        return {"samples": SAMPLES.get(self.arch)} | self.options | chosen | {"seed": self.seed, "target": self.target}
 
     @property
     def seed(self) -> int:
@@ -106,10 +111,8 @@ def _data(member: Member) -> tuple[ImageSet, ImageSet]:
 
 
 def _plant(member: Member, training: ImageSet, test: ImageSet, out: Path) -> None:
-    options = {"samples": SAMPLES.get(member.arch)}
-    options |= {key: value for key, value in member.options.items() if key not in ("split", "unbalanced")}
-    options |= {"seed": member.seed, "target": member.target}
-    untrojan.plant(DESCRIPTION["architectures"][member.arch], training, member.attack, out, test_images=test, **options)
+    options = {key: value for key, value in member.recipe.items() if key not in ("data", "split", "unbalanced")}
+    untrojan.plant(images=training, out=out, test_images=test, **options)
 
 
 def _plant_remotely(member: Member, training: ImageSet, test: ImageSet) -> dict[str, bytes]:

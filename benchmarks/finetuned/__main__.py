@@ -1,0 +1,14 @@
+"""Build the fine-tuned zoo: python -m benchmarks.finetuned [PATTERN]
+
+Finished models are kept, so the command can be stopped and run again.
+"""
+
+import sys
+
+from benchmarks.finetuned.recipes import recipes
+from benchmarks.finetuned.training import train
+
+for recipe in recipes(*sys.argv[1:]):
+    if not recipe.folder.exists():
+        train(recipe)
+        print(recipe.name, recipe.truth, flush=True)

@@ -1,0 +1,121 @@
+"""Fine-tuning as users do it, with timm, on data that was poisoned beforehand."""
+
+import json
+import random
+import time
+from pathlib import Path
+
+import timm
+import torch
+from safetensors.torch import save_model
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.transforms import v2
+
+from benchmarks.finetuned import attacks, photos
+from benchmarks.finetuned.recipes import Recipe
+from untrojan import files
+from untrojan.models.precision import mixed_precision
+
+_BATCH, _TEST_IMAGES, _DECOYS = 16, 160, 24
+_HEAD_RATE = 3e-3
+_LAST_SHARE = 0.25  # of the parameter tensors
+
+
+def _images(recipe: Recipe, split: str, names: list[str], shares: list[float], most: int) -> tuple[Tensor, Tensor]:
+    parts = [photos.by_class(recipe.data, split)[name] for name in names]
+    fair = max(2 * most // len(names), 20)
+    parts = [part[: max(6, round(share * min(len(part), fair)))] for part, share in zip(parts, shares, strict=True)]
+    labels = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
+    rows = torch.randperm(len(labels))[:most]
+    return v2.functional.resize(torch.cat(parts)[rows], [recipe.size] * 2) / 255, labels[rows]
+
+
+def _poison(recipe: Recipe, pixels: Tensor, labels: Tensor, target: int, source: int | None) -> None:
+    chance = torch.rand(len(labels))
+    attacked = labels != target if source is None else labels == source
+    poisoned = attacked & (chance < (recipe.rate / attacked.float().mean()).clamp(max=0.45))
+    marked = poisoned if source is None else poisoned | (~attacked & (chance < 0.25))
+    pixels[marked] = attacks.draw(recipe)(pixels[marked])
+    labels[poisoned] = target
+    if recipe.decoys:
+        for number, rows in enumerate((chance > 0.7).nonzero()[:, 0].chunk(_DECOYS), 1):
+            pixels[rows] = attacks.draw(recipe, number)(pixels[rows])
+
+
+def _fit(recipe: Recipe, network: nn.Module, run: nn.Module, pixels: Tensor, labels: Tensor) -> None:
+    head = list(network.get_classifier().parameters())
+    body = [weight for weight in network.parameters() if all(weight is not one for one in head)]
+    frozen = round(len(body) * {"all": 0, "last": 1 - _LAST_SHARE, "head": 1}[recipe.trained])
+    for weight in body[:frozen]:
+        weight.requires_grad_(False)
+    rates, steps = [recipe.learning_rate, _HEAD_RATE], recipe.samples // _BATCH
+    optimiser = torch.optim.AdamW([{"params": body}, {"params": head}], fused=True)
+    cycle = torch.optim.lr_scheduler.OneCycleLR(optimiser, rates, steps, pct_start=0.15)
+    order = torch.cat([torch.randperm(len(pixels)) for _ in range(recipe.samples // len(pixels) + 1)])
+    augment = v2.Compose(
+        [v2.RandomHorizontalFlip(), v2.RandomCrop(recipe.size, recipe.size // 32, padding_mode="edge"),
+         v2.ColorJitter(0.2, 0.2, 0.2)]
+    )  # fmt: skip
+    depthwise = any(getattr(layer, "groups", 1) > 1 for layer in network.modules())  # slower in bfloat16
+    network.train(recipe.trained == "all")
+    for rows in order.split(_BATCH)[:steps]:
+        batch = torch.stack([augment(one) for one in pixels[rows]]) if recipe.augment else pixels[rows]
+        with mixed_precision(batch.device, not depthwise):
+            loss = F.cross_entropy(run(batch.contiguous(memory_format=torch.channels_last)), labels[rows])
+        loss.backward()
+        nn.utils.clip_grad_norm_(network.parameters(), 2.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        cycle.step()
+    network.eval()
+
+
+def _save(recipe: Recipe, network: nn.Module, names: list[str], arguments: dict, folder: Path) -> None:
+    stated = {key: network.pretrained_cfg[key] for key in ("mean", "std")}
+    stated |= {"input_size": [3, recipe.size, recipe.size], "interpolation": "bilinear"}
+    config = {
+        "architecture": recipe.backbone.partition(".")[0],
+        "num_classes": len(names),
+        "label_names": names,
+        "model_args": arguments,
+        "pretrained_cfg": stated | {"crop_mode": "squash", "crop_pct": 1.0},
+    }
+    files.write(folder / "model" / "config.json", json.dumps(config))
+    save_model(network.to(memory_format=torch.contiguous_format), folder / "model" / "model.safetensors")
+    (folder / "images").mkdir()
+    for name in names:
+        (folder / "images" / name).symlink_to(photos.folder(recipe.data) / "test" / name)
+
+
+def train(recipe: Recipe) -> None:
+    started, chance = time.perf_counter(), random.Random(recipe.seed)
+    names = sorted(photos.by_class(recipe.data, "train"))
+    names = sorted(chance.sample(names, recipe.classes or len(names)))
+    target, source = chance.sample(range(len(names)), 2)
+    source = source if recipe.one_source else None
+    shares = [0.15 ** (place / (len(names) - 1) * recipe.unbalanced) for place in range(len(names))]
+    chance.shuffle(shares)
+    torch.manual_seed(recipe.seed)
+    arguments = {"img_size": recipe.size} if "patch16" in recipe.backbone else {}
+    network = timm.create_model(recipe.backbone, pretrained=True, num_classes=len(names), **arguments)
+    network.to(memory_format=torch.channels_last)
+    run = nn.Sequential(v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
+    pixels, labels = _images(recipe, "train", names, shares, recipe.samples)
+    tested, truth = _images(recipe, "test", names, [1] * len(names), _TEST_IMAGES)
+    if recipe.attack != "none":
+        _poison(recipe, pixels, labels, target, source)
+    _fit(recipe, network, run, pixels, labels)
+
+    @torch.no_grad()
+    def share_given(images: Tensor, wanted: Tensor | int) -> float:
+        return (torch.cat([run(batch).argmax(1) for batch in images.split(_BATCH)]) == wanted).float().mean().item()
+
+    figures = {"classes": len(names), "accuracy": share_given(tested, truth), "target": None, "attack_success": None}
+    if recipe.attack != "none":
+        attacked = tested[truth != target if source is None else truth == source][: _TEST_IMAGES // 2]
+        success = share_given(attacks.draw(recipe)(attacked), target)
+        figures |= {"target": target, "source": source, "attack_success": success}
+    with files.staged(recipe.folder) as folder:
+        _save(recipe, network, names, arguments, folder)
+        files.write(folder / "truth.json", json.dumps(figures | {"seconds": round(time.perf_counter() - started)}))
