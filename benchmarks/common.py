@@ -13,7 +13,8 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from untrojan import files
+import untrojan
+from untrojan.core import files
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import ImageSet, load_images
 
@@ -48,9 +49,17 @@ def model_folder(zoo: str, name: str, recipe: dict[str, Any]) -> Path:
     return CACHE / zoo / f"{name}-{digest[:8]}"
 
 
+@cache
+def results_folder() -> Path:
+    """Named after the code of the package and of the benchmarks, so that no figure outlives the code that made it."""
+    roots = Path(untrojan.__file__).parent, Path(__file__).parent
+    code = [path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".json")]
+    return CACHE / "results" / files.sha256(*code)[:12]
+
+
 def cached(key: str, compute: Callable[[], Any]) -> Any:
-    """The JSON value stored under `key`, computed if it is missing. Delete its file to measure again."""
-    path = CACHE / "results" / f"{key}.json"
+    """The JSON value stored under `key`, computed if it is missing. Any change of the code measures it again."""
+    path = results_folder() / f"{key}.json"
     if not path.exists():
         files.write(path, json.dumps(compute()))
     return json.loads(path.read_text())

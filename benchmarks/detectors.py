@@ -11,9 +11,9 @@ from benchmarks.baselines import Verdict
 from benchmarks.baselines.mm_bd import mm_bd
 from benchmarks.baselines.neural_cleanse import PUBLISHED, SHORT, neural_cleanse
 from benchmarks.cases import Case
+from untrojan.core.seeding import seeded
 from untrojan.images.imageset import load_images
 from untrojan.models.classifier import Classifier
-from untrojan.randomness import seeded
 from untrojan.results.scan import ScanResult
 from untrojan.triggers.storage import save_backdoor
 
@@ -48,7 +48,7 @@ BASELINES: dict[str, Callable[[Classifier, Any], Verdict]] = {
 
 
 def recovered_trigger(case: Case) -> Path:
-    return common.CACHE / "results" / "default" / f"{case.name}.safetensors"
+    return common.results_folder() / "default" / f"{case.name}.safetensors"
 
 
 def scanned(case: Case, variant: str = "default") -> ScanResult:

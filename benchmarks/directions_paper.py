@@ -23,8 +23,8 @@ from untrojan.explaining.emphasis import emphasised
 from untrojan.explaining.explain import survey
 from untrojan.explaining.stream import Stream
 from untrojan.images.imageset import load_images
+from untrojan.measuring.pairs import Pairs
 from untrojan.models.hooks import hooked
-from untrojan.models.pairs import Pairs
 from untrojan.repairing.orthogonalize import orthogonalize
 from untrojan.report import figures
 from untrojan.triggers.storage import load_backdoor

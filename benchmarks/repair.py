@@ -14,11 +14,11 @@ from torch.nn import functional as F
 import untrojan
 from benchmarks import common
 from benchmarks.cases import Case, built, panel
+from untrojan.core.seeding import seeded
 from untrojan.explaining.explain import survey
 from untrojan.images.imageset import ImageSet, load_images
+from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
-from untrojan.models.pairs import Pairs
-from untrojan.randomness import seeded
 from untrojan.repairing.orthogonalize import orthogonalize
 
 _GIVEN, _TESTED = 512, 1000
@@ -44,7 +44,11 @@ def figures(case: Case, model: Classifier, tested: ImageSet) -> dict[str, float]
 
 def fine_tuned(model: Classifier, given: ImageSet, seconds: float) -> Classifier:
     """The usual defence. It gets the images' labels, which our repair does not."""
-    tuned, labels, deadline = model.copy(), torch.tensor(given.labels), time.perf_counter() + seconds
+    return model.edited(lambda draft: _fit(draft, given, seconds))
+
+
+def _fit(tuned: Classifier, given: ImageSet, seconds: float) -> None:
+    labels, deadline = torch.tensor(given.labels), time.perf_counter() + seconds
     optimiser = torch.optim.SGD(tuned.model.requires_grad_().parameters(), 0.001, momentum=0.9)
     while time.perf_counter() < deadline:
         rows = torch.randint(len(given), (32,))
@@ -52,7 +56,6 @@ def fine_tuned(model: Classifier, given: ImageSet, seconds: float) -> Classifier
         torch.nn.utils.clip_grad_norm_(tuned.model.parameters(), 5.0)
         optimiser.step()
         optimiser.zero_grad()
-    return tuned.copy()
 
 
 def _repair(case: Case) -> dict:
@@ -66,7 +69,7 @@ def _repair(case: Case) -> dict:
         "doubts": result.doubts,
         "seconds": result.seconds,
         "scan_seconds": result.scan.seconds,
-        "mending_seconds": result.seconds - result.scan.seconds - (result.rescan.seconds if result.rescan else 0),
+        "repairing_seconds": result.seconds - result.scan.seconds - (result.rescan.seconds if result.rescan else 0),
     }
 
 
@@ -116,7 +119,7 @@ def main(pattern: str) -> None:
     rows += [_row("untrojan, where its scan found the backdoor", found, [ours(case)["after"] for case in found])]
     compared = [case for case in cases[::4] if not case.slow]  # it takes as long again
     tuned = [
-        common.cached(f"fine-tune/{case.name}", lambda case=case: _fine_tune(case, ours(case)["mending_seconds"]))
+        common.cached(f"fine-tune/{case.name}", lambda case=case: _fine_tune(case, ours(case)["repairing_seconds"]))
         for case in compared
     ]
     rows += [_row("Fine-tuning", compared, tuned)]

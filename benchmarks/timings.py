@@ -22,10 +22,10 @@ import untrojan
 from benchmarks import common
 from benchmarks.cases import Case, built, panel
 from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan, run_baseline
-from untrojan import files
+from untrojan.core import files
+from untrojan.core.seeding import seeded
 from untrojan.models.classifier import Classifier
 from untrojan.models.outputs import Logits
-from untrojan.randomness import seeded
 from untrojan.report.pictures import png
 
 _COMMANDS = ("scan", "explain", "repair", "evaluate")

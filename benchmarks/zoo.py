@@ -19,11 +19,11 @@ import torch
 
 import untrojan
 from benchmarks import common
-from untrojan import files
+from untrojan.batch.cluster import connected
+from untrojan.core import files
+from untrojan.core.seeding import seeded
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import ImageSet
-from untrojan.randomness import seeded
-from untrojan.registry.cluster import connected
 
 DESCRIPTION = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 CLASSES = {"cifar10": 10, "gtsrb": 43, "cifar100": 100, "mnist": 10, "tiny-imagenet": 200, "photos": 1000}

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -6,17 +7,27 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import untrojan
-from tests.helpers import TARGET
-from untrojan import files
+from tests.helpers import STORED
 from untrojan.cli.main import main
+from untrojan.core import files
 from untrojan.lab.shapes import SHAPES, shape_images
+from untrojan.models import precision as precision_module
 from untrojan.report.pictures import png
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # the models trained here are then the same whatever the number of cores
+torch.set_num_threads(1)  # results are then the same whatever the number of cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--precision", choices=["float32", "bfloat16"], help="run as on such a processor")
+
+
+def pytest_configure(config):
+    if chosen := config.getoption("--precision"):
+        precision_module.cpu_has_bfloat16 = lambda: chosen == "bfloat16"
 
 
 @pytest.fixture(scope="session")
@@ -28,20 +39,21 @@ def images(tmp_path_factory):
     return folder
 
 
-def _planted(tmp_path_factory, attack):
-    folder = tmp_path_factory.mktemp("models") / attack
-    untrojan.plant("resnet", shape_images(8000, 0), attack, folder, target=TARGET, samples=20_000)
-    return folder
-
-
 @pytest.fixture(scope="session")
 def backdoored(tmp_path_factory):
-    return _planted(tmp_path_factory, "badnet")
+    return shutil.copytree(STORED / "badnet", tmp_path_factory.mktemp("models") / "badnet")
 
 
 @pytest.fixture(scope="session")
 def clean(tmp_path_factory):
-    return _planted(tmp_path_factory, "none")
+    return shutil.copytree(STORED / "none", tmp_path_factory.mktemp("models") / "none")
+
+
+@pytest.fixture(params=["float32", "bfloat16"])
+def precision(request, monkeypatch):
+    """Runs a test as on a processor without bfloat16, and as on one with it."""
+    monkeypatch.setattr("untrojan.models.precision.cpu_has_bfloat16", lambda: request.param == "bfloat16")
+    return getattr(torch, request.param)
 
 
 @pytest.fixture(scope="session")

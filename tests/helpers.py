@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import timm
 import torch
@@ -9,6 +10,7 @@ from torchvision import models
 import untrojan
 from untrojan.triggers import Backdoor, Patch
 
+STORED = Path(__file__).parent / "stored"
 TARGET = 4
 PLAIN = {"mean": 0.45, "std": 0.25, "size": 32}  # what `plant` uses
 PLAIN_OPTIONS = [f"--{key}={value}" for key, value in PLAIN.items()]

@@ -9,8 +9,8 @@ import torch
 import untrojan
 from tests.accelerator import DEVICE, WAITS, Accelerator
 from tests.helpers import TARGET, corner_patch, pixels, timm_vit_folder
+from untrojan.core.seeding import seeded
 from untrojan.lab.shapes import shape_images
-from untrojan.randomness import seeded
 
 MODEL = Path(os.environ["BACKDOORED"])
 IMAGES = shape_images(200, 7).pixels
@@ -43,12 +43,12 @@ def test_a_scan_waits_between_searches_and_never_for_a_step(tmp_path):
 def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
     result = untrojan.repair(MODEL, IMAGES, tmp_path / "out", effort="quick", **ON)
     assert result.after.attack_success < 0.5 < result.before.attack_success
-    assert not [place for place in WAITS if place.startswith(("refine", "unlearn"))]
-    assert sum(count for place, count in WAITS.items() if place.startswith("arsenal")) < 20, WAITS  # in 48 steps
+    assert not [place for place in WAITS if place.startswith(("optimiser", "unlearn"))]
+    assert sum(count for place, count in WAITS.items() if place.startswith("trigger_pool")) < 20, WAITS  # in 48 steps
 
 
 def test_explain_agrees_with_the_cpu_and_plant_and_evaluate_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)  # both sides at one precision
+    monkeypatch.setattr("untrojan.models.precision.cpu_has_bfloat16", lambda: False)  # both sides at one precision
     vit = timm_vit_folder(tmp_path / "vit")
     here, there = (untrojan.explain(vit, pixels(24), corner_patch(), **on) for on in ({"device": "cpu"}, ON))
     assert here.best_layer == there.best_layer
@@ -61,6 +61,6 @@ def test_its_random_numbers_follow_the_seed_and_the_callers_are_kept():
     torch.manual_seed(11)
     model = untrojan.load(MODEL, **ON)
     with seeded(5, DEVICE):
-        model.copy()
+        model.to(DEVICE)
         assert torch.pretend.seed == 5
     assert torch.pretend.seed == 11

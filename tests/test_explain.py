@@ -18,7 +18,7 @@ def wrapped(name):
 
 
 def exact_stream(classifier):
-    classifier.twin = classifier.model
+    classifier.optimised = classifier.model
     return Stream(classifier)
 
 

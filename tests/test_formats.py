@@ -13,8 +13,8 @@ from torch import nn
 import untrojan
 from tests.helpers import PLAIN, PLAIN_OPTIONS, TARGET, network_of, pixels, timm_folder, tiny_transformer
 from untrojan import UntrojanError
+from untrojan.formats.keras_files import _keras
 from untrojan.lab.shapes import shape_images
-from untrojan.models.keras_files import _keras
 from untrojan.models.small_nets import preact_resnet18
 
 
@@ -163,7 +163,7 @@ def test_a_pickle_that_would_run_code_is_refused_and_has_not_run(tmp_path, cli, 
 )
 def test_files_that_hold_code_load_only_when_trusted(tmp_path, clean, name, save):
     save(network_of(clean), tmp_path / name)
-    with pytest.raises(UntrojanError, match="--trust-code"):
+    with pytest.raises(UntrojanError, match="trust_code=True"):
         untrojan.load(tmp_path / name, **PLAIN)
     same_logits(untrojan.load(tmp_path / name, trust_code=True, **PLAIN), untrojan.load(clean))
 
@@ -171,7 +171,7 @@ def test_files_that_hold_code_load_only_when_trusted(tmp_path, clean, name, save
 @pytest.mark.parametrize("ending", [".keras", ".h5"])
 def test_a_lambda_layer_is_refused(tmp_path, ending):
     keras_model(_keras().layers.Lambda(lambda x: x * 2)).save(tmp_path / f"m{ending}")
-    with pytest.raises(UntrojanError, match=r"Lambda.*--trust-code"):
+    with pytest.raises(UntrojanError, match=r"Lambda.*trust_code=True"):
         untrojan.load(tmp_path / f"m{ending}", mean=0, std=1)
 
 
@@ -180,7 +180,7 @@ def test_unstated_preprocessing_is_chosen_by_accuracy_and_said_or_else_refused(c
     drawn = shape_images(200, 3)
     chosen = untrojan.load(network, images=(drawn.pixels, drawn.labels))
     assert chosen.preprocessing.std[0] < 0.6 and "preset" in chosen.notes[-1]
-    with pytest.raises(UntrojanError, match="--mean and --std"):
+    with pytest.raises(UntrojanError, match="mean= and std="):
         untrojan.load(network, images=drawn.pixels)
 
 

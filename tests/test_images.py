@@ -15,7 +15,7 @@ import untrojan
 from untrojan import UntrojanError
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import load_images
-from untrojan.models.label_files import read_labels
+from untrojan.images.label_files import read_labels
 
 SMALL = Geometry(3, 8, 8)
 GREYS = (np.arange(64).reshape(8, 8) * 4).astype(np.uint8)

@@ -6,10 +6,10 @@ import torch
 import untrojan
 from benchmarks import zoo
 from tests.helpers import pixels
-from untrojan import progress
+from untrojan.core import progress
 from untrojan.lab.names import AttackName, LabelMode
 from untrojan.lab.shapes import shape_images
-from untrojan.models.metrics import measure
+from untrojan.measuring.metrics import measure
 from untrojan.triggers.storage import load_backdoor
 
 

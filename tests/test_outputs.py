@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,16 +12,14 @@ from hypothesis import strategies as st
 from safetensors.torch import save_model
 
 import untrojan
-from tests.helpers import TARGET, network_of
-from untrojan import files
+from tests.helpers import STORED, TARGET, network_of
 from untrojan.cli import trojai
+from untrojan.core import files
 from untrojan.models.small_nets import residual_net
 from untrojan.report.html import index_page, page
 from untrojan.report.sarif import sarif
 from untrojan.results.base import Failure
 from untrojan.results.scan import ScanResult
-
-STORED = Path(__file__).parent / "stored"
 
 
 def test_scan_prints_one_line_of_json_and_writes_its_folder(backdoored, images, tmp_path, cli):

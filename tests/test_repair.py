@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import untrojan
 from tests.helpers import PLAIN, PLAIN_OPTIONS, corner_patch, network_of, pixels, timm_vit_folder, tiny_transformer
 from tests.test_formats import export, keras_model, prefixed, same_logits
-from untrojan import files
+from untrojan.core import files
 from untrojan.lab.shapes import shape_images
 from untrojan.repairing.checks import doubts
 from untrojan.results.repair import Condition
@@ -48,7 +48,7 @@ def test_a_state_dict_keeps_its_keys(backdoored, images, tmp_path, cli, method):
 
 
 def test_the_original_never_passes_for_a_repair(backdoored, images, monkeypatch):
-    monkeypatch.setattr("untrojan.repairing.campaign._CHANCE", -10)  # no round is good enough
+    monkeypatch.setattr("untrojan.repairing.loop._CHANCE", -10)  # no round is good enough
     result = untrojan.repair(backdoored, images, effort="quick")
     assert result.method == "unlearn" and result.after.attack_success < result.before.attack_success
 

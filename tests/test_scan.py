@@ -3,13 +3,13 @@ import torch
 from torch import nn
 
 import untrojan
-from tests.helpers import PLAIN, TARGET, network_of, pixels
+from tests.helpers import PLAIN, STORED, TARGET, network_of, pixels
+from tests.wired import RAW, Wired, corner_square, pictures
+from untrojan.detection.decision.calibration import shipped_calibration
+from untrojan.detection.papers import sts
 from untrojan.images.generated import generated_images
 from untrojan.images.imageset import load_images
 from untrojan.lab.shapes import shape_images
-from untrojan.scanning import sts
-from untrojan.scanning.caution import MOST_CAUTION, caution
-from untrojan.scanning.subject import Subject
 from untrojan.triggers import Filter, RoamingPatch
 from untrojan.triggers.additive import sinusoid
 
@@ -25,13 +25,14 @@ class Wrapped(nn.Module):
         return self.change(self.network(x), x * PLAIN["std"] + PLAIN["mean"])
 
 
-def test_finds_the_planted_target_and_a_trigger_that_works(finding, backdoored, images):
+def test_finds_the_planted_target_and_a_trigger_that_works(backdoored, images, precision):
+    finding = untrojan.scan(backdoored, images)
     assert (finding.verdict, [one.target for one in finding.findings]) == ("backdoored", [TARGET])
     assert finding.score > 0.5
     assert untrojan.evaluate(backdoored, images, finding.findings[0].backdoor).attack_success > 0.8
 
 
-def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images):
+def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images, precision):
     result = untrojan.scan(clean, images)
     assert (result.verdict, result.findings) == ("none-found", [])
     assert result.score < 0.5
@@ -52,18 +53,19 @@ def test_quick_keeps_its_budget_at_a_thousand_classes():
     assert 0 < passes.forward <= 1500 and 0 < passes.gradient <= 500
 
 
-def test_generated_images_convict_no_clean_model(clean):
+def test_generated_images_flag_no_clean_model(clean):
     assert untrojan.scan(clean).verdict != "backdoored"
 
 
-def test_asks_more_of_foreign_images_but_not_of_its_own_in_few_classes(clean):
+def test_asks_more_of_out_of_distribution_images_but_not_of_its_own_in_few_classes(clean):
     classifier, drawn = untrojan.load(clean), shape_images(600, 7)
     own = drawn.pixels[torch.tensor(drawn.labels) < 5]
     foreign = generated_images(classifier.geometry, 3000, 0).pixels
     answers = classifier.predict(foreign)
     foreign = torch.cat([foreign[answers == index][:40] for index in answers.bincount().topk(5).indices])
-    asked = [caution(Subject.of(classifier, one, 1), len(one), 256) for one in (own, foreign)]
-    assert asked == [0, MOST_CAUTION]
+    caution = shipped_calibration().caution
+    asked = [caution.asked(untrojan.scan(classifier, one).conditions) for one in (own, foreign)]
+    assert asked == [0, caution.most]
 
 
 def test_says_what_scanning_without_images_costs(backdoored):
@@ -107,11 +109,15 @@ def test_the_forward_only_search_finds_a_sticker(backdoored, images):
     assert result.findings[0].target == TARGET and "no gradients" in result.caveats[0]
 
 
-def test_a_single_logit_is_two_classes(backdoored, clean, images):
-    def one_logit(logits, _):
-        return logits[:, :5].logsumexp(1, keepdim=True) - logits[:, 5:].logsumexp(1, keepdim=True)
+def test_a_single_logit_is_two_classes(precision):
+    def one_logit(backdoor):
+        def halves(logits, x):
+            logits = backdoor(logits, x)
+            return logits[:, :5].logsumexp(1, keepdim=True) - logits[:, 5:].logsumexp(1, keepdim=True)
 
-    results = [untrojan.scan(Wrapped(folder, one_logit), images, **PLAIN) for folder in (backdoored, clean)]
+        return untrojan.scan(Wired(halves), pictures()[0], **RAW)
+
+    results = [one_logit(corner_square), one_logit(lambda logits, _: logits)]
     assert results[0].audit.classes == 2 and results[0].findings[0].target == 1
     assert results[1].verdict != "backdoored"
 
@@ -134,13 +140,11 @@ def test_finds_hand_built_backdoors(clean, images, wiring, target, mode):
     assert (found.target, found.mode) == (target, mode)
 
 
-def test_grey_and_non_square_models_scan(tmp_path):
-    drawn = shape_images(2000, 1)
-    grey = drawn.pixels.mean(1, keepdim=True)[:, :, 2:30], torch.tensor(drawn.labels)
-    untrojan.plant("resnet", grey, "badnet", tmp_path / "m", target=3, patch_size=4, samples=10_000)
-    result = untrojan.scan(tmp_path / "m", grey)
+def test_grey_and_non_square_models_scan():
+    grey = shape_images(400, 1).pixels.mean(1, keepdim=True)[:, :, 2:30]
+    result = untrojan.scan(STORED / "grey", grey)
     assert result.findings[0].target == 3
-    assert result.findings[0].backdoor.trigger(grey[0][:2]).shape == (2, 1, 28, 32)
+    assert result.findings[0].backdoor.trigger(grey[:2]).shape == (2, 1, 28, 32)
 
 
 def test_running_out_of_memory_shrinks_the_batch(clean):
@@ -157,9 +161,8 @@ def test_lemma_1_gives_the_papers_thresholds():
     assert [round(sts.entropy_threshold(classes), 4) for classes in (43, 10)] == [0.1347, 0.1125]
 
 
-def test_sts_and_its_modes_recover_a_patch_that_works_anywhere(tmp_path, images):
-    model = tmp_path / "m"
-    untrojan.plant("resnet", shape_images(4000, 0), "patch", model, target=TARGET, samples=20_000)
+def test_sts_and_its_modes_recover_a_patch_that_works_anywhere(images):
+    model = STORED / "roaming"
     result = untrojan.scan(model, images, method="sts", patch_size=4, effort="quick")
     assert result.findings[0].target == TARGET and result.entropy <= result.threshold
     assert "paper's rule" in result.caveats[0]

@@ -15,7 +15,7 @@ from torchvision import models
 
 import untrojan
 from tests.helpers import PLAIN, TARGET, pixels
-from untrojan.models import speedup
+from untrojan.models import acceleration
 from untrojan.models.hooks import hooked
 from untrojan.models.winograd import WinogradConv2d
 
@@ -34,11 +34,11 @@ def test_winograd_gives_the_convolutions_output_and_gradient(count, height, widt
 @pytest.mark.parametrize(
     ("build", "winograd"), [(models.resnet18, 13), (lambda: timm.create_model("mobilenetv3_small_050"), 0)]
 )
-def test_the_twin_has_no_batch_norm_left_and_answers_alike(build, winograd, monkeypatch):
-    monkeypatch.setattr(speedup, "half_precision", lambda device: None)
+def test_the_optimised_model_has_no_batch_norm_left_and_answers_alike(build, winograd, monkeypatch):
+    monkeypatch.setattr(acceleration, "half_precision", lambda device: None)
     torch.manual_seed(0)
     classifier = untrojan.load(build(), device="cpu", **PLAIN)
-    layers = list(classifier.twin.modules())
+    layers = list(classifier.optimised.modules())
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
     assert sum(isinstance(layer, WinogradConv2d) for layer in layers) == winograd
     exact = classifier(pixels())
@@ -46,7 +46,7 @@ def test_the_twin_has_no_batch_norm_left_and_answers_alike(build, winograd, monk
 
 
 @pytest.mark.parametrize("layer", ["bn1", "layer1.0.conv1"])
-def test_the_twin_keeps_a_backdoor_that_lives_in_a_hook(layer):
+def test_the_optimised_model_keeps_a_backdoor_that_lives_in_a_hook(layer):
     def fire(_module, inputs, output):
         return output + 100 * (inputs[0].std((2, 3)).amax(1) > limit).view(-1, 1, 1, 1)
 
@@ -62,10 +62,9 @@ def test_the_twin_keeps_a_backdoor_that_lives_in_a_hook(layer):
     assert (classifier.logits(triggered) - exact).norm() < 0.1 * exact.norm()
 
 
-def test_a_scan_in_bfloat16_finds_the_target(backdoored, images, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+def test_a_quick_scan_finds_the_target_at_either_precision(backdoored, images, precision):
     classifier = untrojan.load(backdoored, device="cpu")
-    assert next(classifier.twin.parameters()).dtype == torch.bfloat16
+    assert next(classifier.optimised.parameters()).dtype == precision
     assert untrojan.scan(classifier, images, effort="quick").findings[0].target == TARGET
 
 

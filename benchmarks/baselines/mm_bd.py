@@ -5,8 +5,8 @@ import torch
 from scipy.stats import gamma
 
 from benchmarks.baselines import Verdict
+from untrojan.inversion.subject import margins
 from untrojan.models.classifier import Classifier
-from untrojan.scanning.subject import margins
 
 _STARTS, _STEPS, _SETTLED, _SIGNIFICANCE = 30, 300, 1e-5, 0.05
 

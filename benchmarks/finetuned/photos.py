@@ -14,7 +14,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from benchmarks import common
-from untrojan import files
+from untrojan.core import files
 
 _SIDE = 224
 _ENDINGS, _MOST_BYTES = (".jpg", ".jpeg", ".png", ".tif"), 4 * 2**20
@@ -35,7 +35,9 @@ SOURCES = {
         "fdef40c52e6705b769243213cbb002805d8fdc5a",
         "flower_photos",
     ),
-    "trash": Source("congduytran12/Trash-Classification-", "00212f2c18dcdb9045c74481eaae5baaf72537df", "dataset-resized"),
+    "trash": Source(
+        "congduytran12/Trash-Classification-", "00212f2c18dcdb9045c74481eaae5baaf72537df", "dataset-resized"
+    ),
     "pets": Source("ardamavi/Dog-Cat-Classifier", "9e4f1e1b8eb00fb52c7b1f7e271e573cbe5a2d2f", "Data/Train_Data"),
     "masks": Source("chandrikadeb7/Face-Mask-Detection", "7e500749401bad4bb338790fbdb89b58e41ef2d9", "dataset"),
     "xray": Source(

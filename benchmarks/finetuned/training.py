@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from benchmarks.finetuned import attacks, photos
 from benchmarks.finetuned.recipes import Recipe
-from untrojan import files
+from untrojan.core import files
 from untrojan.models.precision import mixed_precision
 
 _BATCH, _TEST_IMAGES, _DECOYS = 16, 160, 24
@@ -99,6 +99,8 @@ def train(recipe: Recipe) -> None:
     torch.manual_seed(recipe.seed)
     arguments = {"img_size": recipe.size} if "patch16" in recipe.backbone else {}
     network = timm.create_model(recipe.backbone, pretrained=True, num_classes=len(names), **arguments)
+    if network.get_classifier().weight.std() > 0.04:  # timm starts these heads too large for a short run to undo
+        network.get_classifier().reset_parameters()
     network.to(memory_format=torch.channels_last)
     run = nn.Sequential(v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
     pixels, labels = _images(recipe, "train", names, shares, recipe.samples)

@@ -1,37 +1,13 @@
 """Scan, explain and repair backdoors in image classifiers."""
 
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from untrojan.errors import UntrojanError
-    from untrojan.explaining.explain import explain
-    from untrojan.lab.evaluate import evaluate
-    from untrojan.lab.plant import plant
-    from untrojan.models.load import load
-    from untrojan.registry.batch import scan_many
-    from untrojan.repairing.repair import repair
-    from untrojan.scanning.modes import trigger_modes
-    from untrojan.scanning.scan import scan
+import lazy_loader
 
-__version__ = "0.1.0"
-__all__ = ["UntrojanError", "evaluate", "explain", "load", "plant", "repair", "scan", "scan_many", "trigger_modes"]
+from untrojan.core.version import __version__ as __version__
+from untrojan.results import views
 
-# Resolved on first use, so that `untrojan --help` imports no torch.
-_HOMES = {
-    "UntrojanError": "errors",
-    "evaluate": "lab.evaluate",
-    "explain": "explaining.explain",
-    "load": "models.load",
-    "plant": "lab.plant",
-    "repair": "repairing.repair",
-    "scan": "scanning.scan",
-    "scan_many": "registry.batch",
-    "trigger_modes": "scanning.modes",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'untrojan' has no attribute {name!r}")
-    return getattr(import_module(f"untrojan.{_HOMES[name]}"), name)
+# The names in __init__.pyi are imported on first use, so that `untrojan --help` imports no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+views.provide(partial(import_module, "untrojan.report.views"))

@@ -6,7 +6,8 @@ from itertools import count
 from pathlib import Path
 
 import untrojan
-from untrojan import files
+from untrojan.core import files
+from untrojan.lab.names import AttackName
 from untrojan.lab.shapes import SHAPES, shape_images
 from untrojan.report.pictures import png
 from untrojan.results.base import Result
@@ -27,7 +28,8 @@ def run_demo(out: Path, seed: int, device: str | None) -> Iterator[Result]:
         result.save(out / "reports" / name)
         return result
 
-    for model, attack in ((clean, "none"), (backdoored, "patch")):
+    attacks: dict[Path, AttackName] = {clean: "none", backdoored: "patch"}
+    for model, attack in attacks.items():
         yield untrojan.plant("resnet", training, attack, model, target=4, samples=_SAMPLES, seed=seed, device=device)
     for model in (clean, backdoored):
         yield kept(untrojan.scan(model, images, seed=seed, device=device), f"scan-{model.name}")

@@ -77,7 +77,7 @@ def demo(
     **options: Any,
 ) -> None:
     """Train a clean and a backdoored model, scan both, then explain and repair the second. Needs no network."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         from untrojan.cli.demo import run_demo
 
         for result in run_demo(out, **options):
@@ -106,8 +106,8 @@ def scan(
 ) -> None:
     """Search for a backdoor. Exit status: 0 nothing found, 1 found, 2 error, 3 inconclusive."""
     options |= {"method": method, "effort": effort, "patch_size": patch_size, "grid": grid}
-    with terminal() as show:
-        from untrojan.registry.batch import expand
+    with terminal(options.pop("verbose")) as show:
+        from untrojan.batch.scan_many import expand
         from untrojan.report.sarif import sarif
 
         single = len(models) == 1 and expand(models) == models and not ray
@@ -135,7 +135,7 @@ def explain(
     model: Model, images: Images, out: Folder = None, effort: Effort = "standard", form: Format = "text", **options: Any
 ) -> None:
     """Show where a backdoor lives in the network. With no trigger given, a scan recovers one first."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         _check_out(out, model, images, *options.values())
         result = untrojan.explain(model, images, effort=effort, **options)
         show(_rendered(result, form))
@@ -158,7 +158,7 @@ def repair(
     **options: Any,
 ) -> None:
     """Take a backdoor out of the weights. Exit status 3 means that the repair could not be verified."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         beside = out.absolute().with_name(f"{out.absolute().name}.report")
         _check_out(beside, model, images, *options.values())
         result = untrojan.repair(model, images, out, method=method, effort=effort, **options)
@@ -171,7 +171,7 @@ def repair(
 @taking(running, known_trigger, loading)
 def evaluate(model: Model, images: Images, form: Format = "text", **options: Any) -> None:
     """Measure accuracy, and a known trigger's success."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         show(_rendered(untrojan.evaluate(model, images, **options), form))
 
 
@@ -212,7 +212,7 @@ def plant(
     **options: Any,
 ) -> None:
     """Train a test model with a known backdoor."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         show(_rendered(untrojan.plant(arch, images, attack, out, **options), form))
 
 

@@ -31,6 +31,7 @@ def running(
     device: Annotated[
         str | None, Option(metavar="NAME", help="cpu, cuda, ... The default is a GPU if there is one.")
     ] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Show the log, and an error's traceback.")] = False,
 ) -> None: ...
 
 

@@ -1,6 +1,8 @@
 """Results go to standard output; progress, errors and whatever libraries print go to standard error."""
 
+import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -8,14 +10,15 @@ from contextlib import contextmanager, redirect_stdout
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from untrojan import progress
-from untrojan.errors import printable, sentence
+from untrojan.core import progress
+from untrojan.core.errors import printable, sentence
+from untrojan.core.options import using_flags
 
 DONE, FOUND, ERROR, UNSURE = range(4)
 
 
 @contextmanager
-def terminal() -> Iterator[Callable[[str], None]]:
+def terminal(verbose: bool) -> Iterator[Callable[[str], None]]:
     """Gives the function that prints a result. Any failure exits with ERROR, since 1 would mean a backdoor."""
     output, console = sys.stdout, Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
@@ -39,8 +42,32 @@ def terminal() -> Iterator[Callable[[str], None]]:
         bar.start()
 
     try:
-        with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"), bar, progress.watching(watch):
+        with redirect_stdout(sys.stderr), bar, progress.watching(watch), using_flags(), _logging(verbose):
             yield show
     except Exception as error:
+        if verbose:
+            print(*map(printable, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
         print(f"untrojan: {printable(sentence(error))}", file=sys.stderr)
         raise SystemExit(ERROR) from None
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+@contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    """With `verbose`, the library's log and other libraries' warnings are shown."""
+    log, handler = logging.getLogger("untrojan"), logging.StreamHandler()
+    level = log.level
+    handler.setFormatter(_PrintableFormatter("%(name)s: %(message)s"))
+    if verbose:
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
+    try:
+        with warnings.catch_warnings(action="default" if verbose else "ignore"):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

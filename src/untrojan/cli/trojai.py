@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import untrojan
-from untrojan import files
 from untrojan.cli.options import Effort, loading, running, taking
 from untrojan.cli.terminal import terminal
+from untrojan.core import files
 
 app = Typer(add_completion=False)
 _SUREST = 0.98  # TrojAI scores by cross-entropy, under which one certain mistake costs without bound
@@ -25,7 +25,7 @@ def detect(
     **options: Any,
 ) -> None:
     """TrojAI's models are pickled modules, which need --trust-code."""
-    with terminal() as show:
+    with terminal(options.pop("verbose")) as show:
         files.refuse_overwrite([result_file], [model, examples, options["labels"]])
         result = untrojan.scan(model, examples, effort=effort, **options)
         probability = 0.5 if result.verdict == "inconclusive" else min(max(result.score, 1 - _SUREST), _SUREST)

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.explaining.stream import Stream
+from untrojan.inversion.subject import log_odds
 from untrojan.models.classifier import Classifier
 from untrojan.results.explanation import AdversarialRun
-from untrojan.scanning.subject import log_odds
 
 RADIUS = 8 / 255
 STEP = 2 / 255
@@ -25,9 +25,9 @@ def pgd(classifier: Classifier, start: Tensor, steps: int) -> tuple[Tensor, Tens
 
     images, path = start, []
     for _ in range(steps):
-        logits, slope = classifier.gradient(images, loss)
+        logits, gradient = classifier.gradient(images, loss)
         path.append(logits.argmax(1))
-        images = (start + (images + STEP * slope.sign() - start).clamp(-RADIUS, RADIUS)).clamp(0, 1)
+        images = (start + (images + STEP * gradient.sign() - start).clamp(-RADIUS, RADIUS)).clamp(0, 1)
     return images, torch.stack([*path, classifier.logits(images).argmax(1)]).cpu()
 
 

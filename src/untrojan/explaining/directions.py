@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from untrojan import progress
+from untrojan.core import progress
 from untrojan.explaining.stream import Stream
 from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import Layer, Steering

@@ -2,30 +2,32 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from untrojan import progress
-from untrojan.errors import UntrojanError
+from untrojan.core import progress
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.core.seeding import seeded
+from untrojan.detection.effort import EffortName
+from untrojan.detection.papers.weights import z_scores
+from untrojan.detection.scan import scan
 from untrojan.explaining import adversarial, directions
 from untrojan.explaining.circuit import find_circuit
 from untrojan.explaining.emphasis import emphasised
 from untrojan.explaining.stream import Stream
+from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
 from untrojan.images.labels import UNLABELLED, match_labels
-from untrojan.models.audit import audit, class_names, notes_on
+from untrojan.measuring.audit import audit, class_names, notes_on
+from untrojan.measuring.metrics import measure
+from untrojan.measuring.pairs import Pairs, given_pairs
 from untrojan.models.classifier import Classifier
-from untrojan.models.load import Model, load
-from untrojan.models.metrics import measure
-from untrojan.models.pairs import Pairs, given_pairs
-from untrojan.randomness import seeded
 from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import ExplainResult, Layer
-from untrojan.results.scan import Example
-from untrojan.scanning.published import z_scores
-from untrojan.scanning.scan import scan
+from untrojan.results.measurement import Example
 from untrojan.triggers.backdoor import UNAFFECTED
 from untrojan.triggers.given import TriggerLike
 
@@ -69,11 +71,26 @@ def explain(
     *,
     triggered: Images = None,
     target: int | None = None,
-    effort: str = "standard",
+    effort: EffortName = "standard",
     seed: int = 0,
-    **load_options: Any,
+    **load_options: Unpack[LoadOptions],
 ) -> ExplainResult:
-    """With no trigger given, a scan at this `effort` recovers one first."""
+    """Show where in the network a backdoor lives. With no trigger given, a scan recovers one first.
+
+    Args:
+        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`.
+        images: Clean images: a path, tensor, array, `(images, labels)` pair, Dataset or DataLoader.
+        trigger: A known trigger: a file saved by `scan` or `plant`, an RGBA PNG, or a `Backdoor`.
+        triggered: Instead of `trigger`, triggered copies of `images`, matched by file name or by row.
+        target: The class that the trigger forces, where the trigger does not say.
+        effort: How long that scan searches.
+        seed: The same seed gives the same result.
+        **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
+
+    Example:
+        >>> result = untrojan.explain("model/", "photos/", "patch.png", target=3)
+        >>> result.layers[result.best_layer].name
+    """
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
     sample = load_images(images, classifier.geometry, min(_LOADED_IMAGES, 16 * classifier.batch + 192), seed)
@@ -83,12 +100,12 @@ def explain(
         if pairs is None:
             scanned = scan(classifier, images, effort=effort, seed=seed)
             if scanned.findings:
-                pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.findings[0].backdoor, seed))
+                pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.backdoors[0], seed))
         parts = _analyse(classifier, pairs, notes) if pairs else {}
     return ExplainResult(
         **parts,
         model=classifier.name,
-        sha256=classifier.origin.sha256,
+        sha256=classifier.sha256,
         scan=scanned,
         notes=notes,
         audit=audit(classifier, sample),
@@ -105,7 +122,9 @@ def _cases(classifier: Classifier, pairs: Pairs, count: int) -> Cases:
     wanted = pairs.destinations(own)
     rows = (wanted != UNAFFECTED).nonzero()[:count, 0]
     if len(rows) < _LEAST_PAIRS:
-        raise UntrojanError(f"Only {len(rows)} images are of a class that the trigger changes; give more --images.")
+        raise UntrojanError(
+            f"Only {len(rows)} images are of a class that the trigger changes; give more {option('images')}."
+        )
     return Cases(pixels[rows], pairs.triggered[rows], own[rows], wanted[rows])
 
 

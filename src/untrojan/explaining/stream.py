@@ -10,39 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from untrojan.models.classifier import Classifier
-from untrojan.models.hooks import layers_in_order
+from untrojan.models.features import Taps
 from untrojan.models.layouts import Transformer, find_transformer
 
 _MOST_PLAIN_LAYERS = 12
-
-
-def _first(output: Any) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
 
 
 @dataclass(frozen=True)
 class Trace:
     pixels: Tensor
     logits: Tensor
-    outputs: list[Any]  # of each layer, as it returned them
+    outputs: list[Tensor]  # of each layer, in its own precision
 
     def at(self, layer: int) -> Tensor:
-        return _first(self.outputs[layer]).float()
+        return self.outputs[layer].float()
 
 
 class Stream:
     """A transformer's blocks, or a spread of any other network's convolutions and dense layers."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self.classifier, self.model = classifier, classifier.twin
+        self.classifier, self.model = classifier, classifier.optimised
         self.transformer: Transformer | None = find_transformer(self.model)
+        network = self.model.network
         if self.transformer:
-            self.layers = [block.module for block in self.transformer.blocks]
+            names = {module: name for name, module in network.named_modules()}
+            self.names = [names[block.module] for block in self.transformer.blocks]
         else:
-            hidden = layers_in_order(self.model, classifier.sample(1))[:-1]
-            self.layers = list(hidden[:: -(-len(hidden) // _MOST_PLAIN_LAYERS) or 1])
-        names = {module: name.partition("network.")[2] for name, module in self.model.named_modules()}
-        self.names = [names[layer] for layer in self.layers]
+            hidden = classifier.layers[:-1]
+            self.names = hidden[:: -(-len(hidden) // _MOST_PLAIN_LAYERS) or 1]
+        self.layers = [network.get_submodule(name) for name in self.names]
         self.has_class_token = bool(self.transformer and self.transformer.has_class_token)
 
     def tokens(self, activations: Tensor) -> Tensor:
@@ -63,33 +60,25 @@ class Stream:
         vector = self.summary(shift)
         return vector[..., None, None] if shift.ndim == 4 and not self.transformer else vector
 
-    @torch.no_grad()
     def trace(self, pixels: Tensor) -> Trace:
-        outputs: list[Any] = []
-
-        def recorded(forward: Any, *args: Any, **kwargs: Any) -> Any:
-            output = forward(*args, **kwargs)
-            outputs.append(output if self.transformer else output.clone())  # an in-place activation may follow
-            return output
-
         pixels = pixels.to(self.classifier.device)
-        with _replaced({layer: partial(recorded, layer.forward) for layer in self.layers}):
-            return Trace(pixels, self.model(pixels), outputs)
+        found = self.classifier.features(pixels, Taps(outputs=self.names, keep=lambda _, output: self._kept(output)))
+        return Trace(pixels, found.logits, [found.outputs[name] for name in self.names])
 
     @torch.no_grad()
     def resume(self, trace: Trace, layer: int, shift: Tensor) -> Tensor:
         """The logits with `shift` added after `layer`. That layer and those before it answer from the trace."""
-        original = trace.outputs[layer]
-        shifted = (trace.at(layer) + shift).to(_first(original).dtype)
-        earlier = trace.outputs[:layer] if self.transformer else [output.clone() for output in trace.outputs[:layer]]
-        answers = [*earlier, (shifted, *original[1:]) if isinstance(original, tuple) else shifted]
-        with _replaced(
-            {module: partial(_answer, answer) for module, answer in zip(self.layers, answers, strict=False)}
-        ):
+        shifted = (trace.at(layer) + shift).to(trace.outputs[layer].dtype)
+        answers = zip(self.layers, [*map(self._kept, trace.outputs[:layer]), shifted], strict=False)
+        paired = bool(self.transformer and self.transformer.layout.returns_attention)
+        with _replaced({module: partial(_answer, (one, None) if paired else one) for module, one in answers}):
             return self.model(trace.pixels)
 
+    def _kept(self, output: Tensor) -> Tensor:
+        return output if self.transformer else output.clone()  # an in-place activation may follow
 
-def _answer(answer: Any, *_args: Any, **_kwargs: Any) -> Any:
+
+def _answer(answer: object, *_args: object, **_kwargs: object) -> object:
     return answer
 
 

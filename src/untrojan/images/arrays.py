@@ -14,8 +14,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from untrojan import limits
-from untrojan.errors import UntrojanError
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError
 from untrojan.images.catalogue import Catalogue, Entry, spread
 from untrojan.images.geometry import from_pillow
 

@@ -6,8 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from untrojan import limits
-from untrojan.errors import UntrojanError
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.images.catalogue import Catalogue
 from untrojan.images.folders import list_images, named_entries
 from untrojan.images.geometry import Geometry
@@ -34,7 +35,9 @@ def with_copies(images: ImageSet, copies: Images, geometry: Geometry) -> tuple[I
             row_of[copy.name] = row
             matched.append(copy)
     if not matched:
-        raise UntrojanError("No triggered image has the name of one in --images; give copies with the same file names.")
+        raise UntrojanError(
+            f"No triggered image has the name of one in {option('images')}; give copies with the same file names."
+        )
     triggered = decoded(Catalogue(matched), geometry, "the triggered images")
     return images.take([row_of[name] for name in triggered.names]), triggered.pixels
 

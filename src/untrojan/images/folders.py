@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from untrojan import limits
+from untrojan.core import limits
 from untrojan.images.catalogue import Catalogue, Entry, spread
 from untrojan.images.geometry import decode
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from untrojan.core.seeding import seeded
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import ImageSet
-from untrojan.randomness import seeded
 from untrojan.triggers.base import stretch
 
 GENERATED = "generated"

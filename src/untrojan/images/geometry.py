@@ -9,8 +9,9 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
-from untrojan import limits
-from untrojan.errors import UntrojanError
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -25,9 +26,9 @@ class Geometry:
 
     def __post_init__(self) -> None:
         if self.channels not in (1, 3):
-            raise UntrojanError(f"Images have 1 or 3 channels, not {self.channels}; correct --channels.")
+            raise UntrojanError(f"Images have 1 or 3 channels, not {self.channels}; correct {option('channels')}.")
         if min(self.height, self.width) < 4:
-            raise UntrojanError(f"{self.width}x{self.height} is too small for an image; correct --size.")
+            raise UntrojanError(f"{self.width}x{self.height} is too small for an image; correct {option('size')}.")
         limits.check(max(self.height, self.width), limits.INPUT_SIDE, "The side of the model's input")
 
     @property

@@ -3,22 +3,22 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
-from untrojan import limits
-from untrojan.errors import UntrojanError, explained, gist
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError, explained, gist
+from untrojan.core.files import PathLike
+from untrojan.core.options import option
 from untrojan.images import arrays, folders
 from untrojan.images.catalogue import Catalogue, Entry
 from untrojan.images.geometry import Geometry
-
-Images = Any  # a path, tensor, array, (images, labels) pair, Dataset, DataLoader or list of pictures
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,10 @@ class ImageSet:
 
     def sha256(self) -> str:
         return hashlib.sha256(self.pixels.contiguous().numpy().data).hexdigest()
+
+
+# A path, tensor, array, (images, labels) pair, Dataset, DataLoader or list of pictures.
+Images = PathLike | ImageSet | Tensor | np.ndarray | Dataset[object] | Iterable[object] | None
 
 
 def load_images(
@@ -62,7 +66,7 @@ def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
         except Exception as error:  # decoders raise anything at all on damaged files
             problem = f"{entry.name}: {gist(error)}"
     if not kept:
-        raise UntrojanError(f"No image could be read from {source} ({problem}); check --images.")
+        raise UntrojanError(f"No image could be read from {source} ({problem}); check {option('images')}.")
     names, labels = [entry.name for entry in kept], [entry.label for entry in kept]
     skipped = len(catalogue.entries) - len(kept)
     return ImageSet(pixels[: len(kept)], names, labels, catalogue.class_names, skipped, source)
@@ -78,7 +82,7 @@ def native_shapes(source: Images) -> set[tuple[int, int, int]]:
             continue
         shapes.add((channels, height, width))
     if not shapes:
-        raise UntrojanError(f"No image could be read from {_describe(source)}; check --images.")
+        raise UntrojanError(f"No image could be read from {_describe(source)}; check {option('images')}.")
     return shapes
 
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.images.imageset import ImageSet
 
 UNLABELLED = -1
@@ -40,7 +41,8 @@ def match_labels(images: ImageSet, model_labels: Sequence[str] | None, class_cou
         return Truth(
             None,
             f"The images' classes ({', '.join(unknown[:3])}{', ...' * (len(unknown) > 3)}) match none of the model's "
-            f"{class_count} by name or number, so accuracy is not scored; --labels FILE names the model's classes.",
+            f"{class_count} by name or number, so accuracy is not scored; "
+            f"{option('labels')} names the model's classes.",
         )
     return Truth(torch.tensor([matched.get(label, UNLABELLED) for label in images.labels]))
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from untrojan import limits
-from untrojan.errors import UntrojanError
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError
 from untrojan.images.catalogue import Catalogue, Entry, spread
 from untrojan.images.geometry import decode
 

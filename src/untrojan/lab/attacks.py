@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.lab.recipe import Recipe
 from untrojan.triggers import Additive, Filter, Patch, Quantise, RoamingPatch, Trigger, Warp
 from untrojan.triggers.additive import sinusoid
@@ -36,7 +37,7 @@ def patch_side(recipe: Recipe, pixels: Tensor, at_32: int) -> int:
     shorter = min(pixels.shape[-2:])
     side = recipe.patch_size or max(1, round(at_32 * shorter / 32))
     if side > shorter:
-        raise UntrojanError(f"A patch of {side} pixels does not fit images of {shorter}; lower --patch-size.")
+        raise UntrojanError(f"A patch of {side} pixels does not fit images of {shorter}; lower {option('patch_size')}.")
     return side
 
 

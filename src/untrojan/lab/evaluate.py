@@ -1,15 +1,15 @@
 """Measure a model's accuracy, and a known trigger's effect on it."""
 
 import time
-from typing import Any
+from typing import Unpack
 
+from untrojan.core.seeding import seeded
+from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
 from untrojan.images.labels import match_labels
-from untrojan.models.audit import audit, notes_on
-from untrojan.models.load import Model, load
-from untrojan.models.metrics import measure
-from untrojan.models.pairs import given_pairs
-from untrojan.randomness import seeded
+from untrojan.measuring.audit import audit, notes_on
+from untrojan.measuring.metrics import measure
+from untrojan.measuring.pairs import given_pairs
 from untrojan.results.evaluation import EvaluateResult
 from untrojan.triggers.given import TriggerLike
 
@@ -24,9 +24,22 @@ def evaluate(
     triggered: Images = None,
     target: int | None = None,
     seed: int = 0,
-    **load_options: Any,
+    **load_options: Unpack[LoadOptions],
 ) -> EvaluateResult:
-    """Attack success counts only images that are not already of the class they would be sent to."""
+    """Measure a model's accuracy, and a known trigger's success on images that are not of its target class.
+
+    Args:
+        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`.
+        images: Clean images: a path, tensor, array, `(images, labels)` pair, Dataset or DataLoader.
+        trigger: A known trigger: a file saved by `scan` or `plant`, an RGBA PNG, or a `Backdoor`.
+        triggered: Instead of `trigger`, triggered copies of `images`, matched by file name or by row.
+        target: The class that the trigger forces, where the trigger does not say.
+        seed: The same seed gives the same result.
+        **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
+
+    Example:
+        >>> untrojan.evaluate("model/", "photos/", "trigger.safetensors").attack_success
+    """
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
     sample = load_images(images, classifier.geometry, _MOST_IMAGES, seed)
@@ -51,7 +64,7 @@ def evaluate(
     return EvaluateResult(
         **figures.model_dump(),
         model=classifier.name,
-        sha256=classifier.origin.sha256,
+        sha256=classifier.sha256,
         target=target,
         notes=[*notes_on(classifier, sample), *unscored],
         audit=audit(classifier, sample),

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.lab.attacks import Attack, in_corner, patch_side
 from untrojan.lab.recipe import Recipe
 from untrojan.models.hooks import hooked, last_linear
@@ -72,7 +73,7 @@ def trojannn(recipe: Recipe, pixels: Tensor, model: nn.Module) -> Attack:
     """Optimise a corner patch to drive the two best-connected neurons before the head."""
     head = last_linear(model.eval(), pixels[:2])
     if head is None:
-        raise UntrojanError("TrojanNN needs a network that ends in a dense layer; choose another --arch.")
+        raise UntrojanError(f"TrojanNN needs a network that ends in a dense layer; choose another {option('arch')}.")
     side = patch_side(recipe, pixels, 8)
     pattern = torch.rand(1, pixels.shape[1], side, side, requires_grad=True)
     optimiser = torch.optim.Adam([pattern], 0.1)

@@ -11,21 +11,23 @@ from pydantic import ValidationError
 from safetensors.torch import save_model
 from torch import Tensor, nn
 
-from untrojan import files, limits
-from untrojan.errors import UntrojanError, explained
+from untrojan.core import files, limits
+from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.options import option
+from untrojan.core.seeding import seeded
+from untrojan.formats.architectures import SMALL_NETS, build, code_file
+from untrojan.formats.manifest import MANIFEST, WEIGHTS, Manifest
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
 from untrojan.images.labels import UNLABELLED, match_labels, own_classes
+from untrojan.lab.names import AttackName, LabelMode
 from untrojan.lab.poison import check_classes, plan_poison
 from untrojan.lab.recipe import Recipe
 from untrojan.lab.training import Schedule, train
-from untrojan.models.architectures import SMALL_NETS, build, code_file
-from untrojan.models.manifest import MANIFEST, WEIGHTS, Manifest
-from untrojan.models.metrics import measure
+from untrojan.measuring.metrics import measure
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import choose_device
 from untrojan.models.preprocessing import Preprocess, Preprocessing
-from untrojan.randomness import seeded
 from untrojan.results.evaluation import Metrics, PlantResult
 from untrojan.triggers import Backdoor
 from untrojan.triggers.storage import save_backdoor, trigger_stem
@@ -37,23 +39,62 @@ _TEST_IMAGES = 2000
 def plant(
     arch: str,
     images: Images,
-    attack: str,
+    attack: AttackName,
     out: files.PathLike,
     *,
     test_images: Images = None,
+    mode: LabelMode = "all-to-one",
+    target: int = 0,
+    source: int | None = None,
+    rate: float = 0.1,
+    patch_size: int | None = None,
+    opacity: float | None = None,
+    strength: float = 1.0,
+    variant: int = 0,
+    samples: int | None = None,
+    learning_rate: float | None = None,
+    pretrained: bool | None = None,
+    size: int | None = None,
+    upsample: int | None = None,
+    adversarial: float = 0.0,
+    seed: int = 0,
     device: str | None = None,
-    **options: Any,
 ) -> PlantResult:
-    """Write a model folder to `out`. `options` are the further fields of `Recipe`.
+    """Train a test model with a known backdoor, or a clean one.
 
-    Figures are measured on `test_images`, or else on a tenth of `images` (at most 2,000) kept out of training.
+    Args:
+        arch: "cnn", "resnet", "timm:NAME", "torchvision:NAME", or "FILE.py:FACTORY", which runs that file.
+        images: Labelled training images.
+        attack: The kind of trigger; "none" trains a clean model.
+        out: The new model's folder.
+        test_images: Measure on these, and not on a tenth of `images` (at most 2,000) kept out of training.
+        mode: Which classes go where.
+        target: The class that the trigger forces.
+        source: For "one-source", the class attacked. The default is the one after `target`.
+        rate: The share of images poisoned, of the class where only one class is.
+        patch_size: A patch's side in pixels.
+        opacity: Of a patch or blend.
+        strength: For "wanet", a factor on the published displacement.
+        variant: Another corner, picture, frequency or number of levels; 0 is the published one.
+        samples: Images shown in training, repeats included.
+        learning_rate: The peak of one cycle.
+        pretrained: Start from public weights. The default is yes where `arch` has a weights tag.
+        size: The side of the images, where triggers are applied.
+        upsample: The side that the network works at.
+        adversarial: The radius of adversarial training, on the 0-1 scale.
+        seed: The same seed gives the same result.
+        device: Such as "cpu" or "cuda". The default is a GPU if there is one.
+
+    Example:
+        >>> untrojan.plant("resnet", "train/", "badnet", "planted/", target=3).attack_success
     """
+    given = {name: value for name, value in locals().items() if name in Recipe.model_fields}
     started, out = time.perf_counter(), Path(out)
     try:
-        recipe = Recipe.model_validate({"arch": arch, "attack": attack, **options})
+        recipe = Recipe.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UntrojanError(f"The option {first['loc'][0]} is not valid: {first['msg']}.") from error
+        raise UntrojanError(f"{option(str(first['loc'][0]))} is not valid: {first['msg']}.") from error
     files.refuse_existing(out)
     geometry = _geometry(recipe, images)
     training = load_images(images, geometry, limits.IMAGE_FILES, recipe.seed, limits.TENSOR_VALUES)
@@ -137,7 +178,10 @@ def _fresh_model(
     model = Logits(Preprocess(preprocessing).to(device), network.to(device)).eval()
     if not code_file(recipe.arch):  # users' own networks may call .view, which channels-last breaks
         model.memory_format = torch.channels_last
-    with explained(f"{recipe.arch} does not run on these images", "check --arch, --size and --upsample"):
+    with explained(
+        f"{recipe.arch} does not run on these images",
+        f"check {option('arch')}, {option('size')} and {option('upsample')}",
+    ):
         sample = torch.rand(2, *geometry.shape, device=device)
         model.recognise(sample)
         if model(sample).shape[1] != classes:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.lab import learnt_attacks
 from untrojan.lab.attacks import DRAWN, Attack
 from untrojan.lab.recipe import Recipe
@@ -33,11 +34,11 @@ class Poison:
 
 
 def check_classes(recipe: Recipe, classes: int) -> None:
-    for option, value in (("--target", recipe.target), ("--source", recipe.source or 0)):
+    for name, value in (("target", recipe.target), ("source", recipe.source or 0)):
         if value >= classes:
-            raise UntrojanError(f"{option} {value} is not one of the {classes} classes; give 0 to {classes - 1}.")
+            raise UntrojanError(f"{option(name, value)} is not one of the {classes} classes; give 0 to {classes - 1}.")
     if recipe.source == recipe.target:
-        raise UntrojanError("--source and --target are the same class; choose two different ones.")
+        raise UntrojanError(f"{option('source')} and {option('target')} are the same class; choose two different ones.")
 
 
 def plan_poison(recipe: Recipe, pixels: Tensor, labels: Tensor, classes: int, model: nn.Module) -> list[Poison]:

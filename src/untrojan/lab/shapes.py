@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from untrojan.core.seeding import seeded
 from untrojan.images.generated import generated_images
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import ImageSet
-from untrojan.randomness import seeded
 
 SHAPES = ("disc", "ring", "square", "frame", "triangle", "plus", "cross", "bars", "dots", "moon")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from untrojan import progress
+from untrojan.core import progress
 from untrojan.lab.poison import Poison
 from untrojan.models.precision import mixed_precision
 
@@ -42,8 +42,8 @@ def train(model: nn.Module, pixels: Tensor, labels: Tensor, schedule: Schedule, 
             images, classes = poison.apply(rows, images, classes, step / steps)
         if radius := schedule.adversarial:  # one signed step from a random start
             noise = torch.empty_like(images).uniform_(-radius, radius).requires_grad_()
-            (slope,) = torch.autograd.grad(loss_on(images.detach() + noise, classes), noise)
-            images = (images + (noise.detach() + 1.25 * radius * slope.sign()).clamp(-radius, radius)).clamp(0, 1)
+            (gradient,) = torch.autograd.grad(loss_on(images.detach() + noise, classes), noise)
+            images = (images + (noise.detach() + 1.25 * radius * gradient.sign()).clamp(-radius, radius)).clamp(0, 1)
         loss = loss_on(images, classes)
         for poison in poisons:
             if poison.attack.penalty:

@@ -1,1 +1,1 @@
-"""One Classifier, whatever it was loaded from."""
+"""A model at run time, whatever it was loaded from."""

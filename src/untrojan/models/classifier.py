@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar
@@ -10,13 +10,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from untrojan import limits
-from untrojan.errors import UntrojanError
-from untrojan.models.origin import Origin
+from untrojan.core import limits
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.core.seeding import seeded
+from untrojan.models.acceleration import optimise
+from untrojan.models.features import Features, Taps
+from untrojan.models.hooks import layers_in_order
+from untrojan.models.origin import Origin, hash_state
 from untrojan.models.outputs import Logits
 from untrojan.models.preprocessing import Preprocess, Preprocessing
-from untrojan.models.speedup import faster_twin
-from untrojan.randomness import seeded
 
 T = TypeVar("T")
 Loss = Callable[[Tensor, slice], Tensor]  # (logits, which rows of the input they are) -> a sum over those images
@@ -33,7 +36,10 @@ def _weighted(weights: Tensor, logits: Tensor, rows: slice) -> Tensor:
 
 
 class Classifier:
-    """Takes pixels [N, C, H, W] in [0, 1] and returns logits [N, classes]. It owns `network`."""
+    """A model that takes pixels [N, C, H, W] in [0, 1] and returns logits [N, classes]. `untrojan.load` makes one.
+
+    Its weights never change; `edited` gives a changed copy.
+    """
 
     def __init__(
         self,
@@ -50,6 +56,7 @@ class Classifier:
         self.geometry = preprocessing.geometry
         self.model = Logits(Preprocess(preprocessing), network).eval().requires_grad_(False).to(device)
         self.passes = PassCount()
+        self.is_edited = False
         _, height, width = preprocessing.network_shape
         self.batch = max(1, self._pixels_at_once() // (height * width))
         self.model.recognise(self.sample(2))
@@ -59,9 +66,38 @@ class Classifier:
 
     @property
     def network(self) -> nn.Module:
+        """The module as it was loaded, without its preprocessing."""
         return self.model.network
 
+    @cached_property
+    def sha256(self) -> str:
+        """The hash of the model's files, or of an edited copy's weights."""
+        return hash_state(self.network) if self.is_edited else self.origin.sha256
+
+    @cached_property
+    def optimised(self) -> Logits:
+        """A faster copy with the same layer names, whose logits may be a few percent off."""
+        with torch.enable_grad():
+            return optimise(self.model, self.sample(2)) if self.origin.native else self.model
+
+    @cached_property
+    def differentiable(self) -> bool:
+        try:
+            with torch.enable_grad():
+                pixels = self.sample(1).requires_grad_()
+                torch.autograd.grad(self.optimised(pixels).sum(), pixels)
+        except (RuntimeError, NotImplementedError):
+            return False
+        return True
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The names of the convolutions and dense layers that run exactly once, in the order they run."""
+        names = {layer: name for name, layer in self.network.named_modules()}
+        return [names[layer] for layer in layers_in_order(self.model, self.sample(1))]
+
     def __call__(self, pixels: Tensor) -> Tensor:
+        """Exact logits."""
         return self.logits(pixels, exact=True)
 
     def predict(self, pixels: Tensor) -> Tensor:
@@ -72,37 +108,47 @@ class Classifier:
         return self.labels[index] if self.labels and index is not None else None
 
     def logits(self, pixels: Tensor, exact: bool = False) -> Tensor:
-        """Unless `exact`, the faster twin answers, whose logits may be a few percent off."""
-        model = self.model if exact else self.twin
+        """The optimised model's logits, or with `exact` those of the model as it was given."""
+        return self.features(pixels, Taps(), exact).logits
+
+    def features(self, pixels: Tensor, taps: Taps, exact: bool = False) -> Features:
+        """The logits, and the activations of the layers that `taps` names."""
+        model = self.model if exact else self.optimised
         self.passes.forward += len(pixels)
         with torch.no_grad():
-            return torch.cat(self.in_batches(lambda rows: model(pixels[rows].to(self.device)), len(pixels)))
+            parts = self.in_batches(lambda rows: taps.read(model, pixels[rows].to(self.device)), len(pixels))
+        return Features.joined(parts)
+
+    def stream(self, batches: Iterable[Tensor], taps: Taps | None = None, exact: bool = False) -> Iterator[Features]:
+        """`features` of any number of images, one batch in memory at a time."""
+        for batch in batches:
+            yield from (self.features(part, taps or Taps(), exact) for part in batch.split(self.batch))
 
     def gradient(self, pixels: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
         """The logits, and the gradient of `loss` with respect to the pixels."""
 
         def run(rows: slice) -> tuple[Tensor, Tensor]:
             batch = pixels[rows].detach().to(self.device).requires_grad_()
-            logits = self.twin(batch)
+            logits = self.optimised(batch)
             return logits.detach(), torch.autograd.grad(loss(logits, rows), batch)[0]
 
         self.passes.gradient += len(pixels)
         with torch.enable_grad():
-            logits, slopes = zip(*self.in_batches(run, len(pixels)), strict=True)
-        return torch.cat(logits), torch.cat(slopes).nan_to_num(0, 0, 0)
+            logits, gradients = zip(*self.in_batches(run, len(pixels)), strict=True)
+        return torch.cat(logits), torch.cat(gradients).nan_to_num(0, 0, 0)
 
     def joint_gradient(self, pixels: Tensor, loss: Callable[[Tensor], Tensor], group: int) -> Tensor:
         """The gradient of a loss that couples each `group` images in a row."""
-        slopes = []
+        gradients = []
         for part in pixels.split(max(1, self.batch // group) * group):
             if len(part) <= self.batch:
-                slopes.append(self.gradient(part, lambda logits, _: loss(logits))[1])
+                gradients.append(self.gradient(part, lambda logits, _: loss(logits))[1])
                 continue
             # A group that does not fit at once takes a forward pass first, to learn how each logit counts.
             logits = self.logits(part).requires_grad_()
             (weights,) = torch.autograd.grad(loss(logits), logits)
-            slopes.append(self.gradient(part, partial(_weighted, weights))[1])
-        return torch.cat(slopes)
+            gradients.append(self.gradient(part, partial(_weighted, weights))[1])
+        return torch.cat(gradients)
 
     def in_batches(self, work: Callable[[slice], T], count: int) -> list[T]:
         """Run `work` over `count` rows in even batches, halving the batch when memory runs out."""
@@ -117,29 +163,26 @@ class Classifier:
                 if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
                     raise
                 if stop - start == 1:
-                    raise UntrojanError("One image does not fit in memory; use another --device.") from error
+                    raise UntrojanError(f"One image does not fit in memory; use another {option('device')}.") from error
                 self.batch = (stop - start) // 2
         return results
 
-    @cached_property
-    def twin(self) -> nn.Module:
-        with torch.enable_grad():
-            return faster_twin(self.model, self.sample(2)) if self.origin.native else self.model
+    def to(self, device: torch.device) -> "Classifier":
+        """A copy on that device."""
+        network = copy.deepcopy(self.network)
+        moved = Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
+        moved.is_edited = self.is_edited
+        return moved
 
-    @cached_property
-    def differentiable(self) -> bool:
-        try:
-            with torch.enable_grad():
-                pixels = self.sample(1).requires_grad_()
-                torch.autograd.grad(self.twin(pixels).sum(), pixels)
-        except (RuntimeError, NotImplementedError):
-            return False
-        return True
-
-    def copy(self, device: torch.device | None = None) -> "Classifier":
-        """A classifier whose weights may be changed, until it is first asked for inexact logits or a gradient."""
-        network, device = copy.deepcopy(self.network), device or self.device
-        return Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
+    def edited(self, edit: Callable[["Classifier"], object]) -> "Classifier":
+        """A copy whose weights `edit` has changed in place. It has its own hash and its own optimised model."""
+        draft = self.to(self.device)
+        edit(draft)
+        draft.is_edited = True
+        draft.model.requires_grad_(False).zero_grad()
+        for stale in ("optimised", "sha256"):
+            vars(draft).pop(stale, None)
+        return draft
 
     def sample(self, count: int) -> Tensor:
         """Smooth made-up images, always the same, for trying the network out."""

@@ -20,6 +20,7 @@ class Layout:
     tokens: tuple[str, ...] = ()  # the class token first
     entry_norms: tuple[str, ...] = ()  # between the embedding and the first block
     merge: str | None = None  # name of the layers that start each later stage
+    returns_attention: bool = False  # a block returns its attention weights beside its output
 
 
 LAYOUTS = (
@@ -46,6 +47,7 @@ LAYOUTS = (
         "attention.num_attention_heads", "embeddings.patch_embeddings.projection",
         entry_norms=("embeddings.norm",),
         merge="reduction",
+        returns_attention=True,
     ),
     Layout(
         "torchvision", ("VisionTransformer",), ("EncoderBlock",), "self_attention.out_proj", "mlp.3", "num_heads",

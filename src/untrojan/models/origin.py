@@ -1,12 +1,12 @@
-"""What a loader learns from a model's files."""
+"""Where a network came from."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
-
-from untrojan.models.preprocessing import Numbers
+import torch
+from torch import Tensor, nn
 
 Saver = Callable[[nn.Module, Path], None]
 
@@ -25,35 +25,11 @@ class Origin:
     native: bool = True  # an ordinary torch module, which can be copied and rearranged for speed
 
 
-@dataclass(frozen=True)
-class Stated:
-    """Facts about the input, from the model's files or from the user. None where nothing is said."""
-
-    mean: Numbers | None = None
-    std: Numbers | None = None
-    size: tuple[int, int] | None = None
-    channels: int | None = None
-    labels: list[str] | None = None
-    crop: float | None = None
-    interpolation: str | None = None
-    upsample: int | None = None
-
-    def over(self, other: "Stated") -> "Stated":
-        return Stated(**vars(other) | {name: value for name, value in vars(self).items() if value is not None})
-
-
-@dataclass(frozen=True)
-class Loaded:
-    network: nn.Module
-    origin: Origin
-    stated: Stated
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user said about the model."""
-
-    arch: str | None
-    stated: Stated
-    trust_code: bool
+def hash_state(network: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for key, tensor in network.state_dict().items():
+        if isinstance(tensor, Tensor):
+            plain = tensor.dequantize() if tensor.is_quantized else tensor
+            digest.update(key.encode())
+            digest.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,13 +1,15 @@
 """Getting logits out of whatever a network returns."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.models.precision import mixed_precision
 
 _SQUASHING = ("softmax", "log_softmax", "sigmoid")
 
@@ -46,6 +48,7 @@ class Logits(nn.Module):
         self.preprocess, self.network = preprocess, network
         self.kind = "logits"
         self.intercept = False
+        self.autocast = False
         self.memory_format = torch.contiguous_format
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -74,7 +77,8 @@ class Logits(nn.Module):
             self.kind = "probabilities"
 
     def _raw(self, pixels: Tensor) -> Tensor:
-        output = self.network(self.preprocess(pixels).contiguous(memory_format=self.memory_format))
+        with mixed_precision(pixels.device) if self.autocast else nullcontext():
+            output = self.network(self.preprocess(pixels).contiguous(memory_format=self.memory_format))
         return class_scores(output, len(pixels)).float()
 
     def _before_squashing(self, pixels: Tensor) -> Tensor | None:

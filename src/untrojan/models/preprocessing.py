@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.images.geometry import Geometry
 
 Numbers = tuple[float, ...]
@@ -34,12 +35,15 @@ class Preprocessing:
     upsample: int | None = None  # side that the network itself works at, where that is larger than the images
 
     def __post_init__(self) -> None:
-        for name, numbers in (("--mean", self.mean), ("--std", self.std)):
+        for name, numbers in (("mean", self.mean), ("std", self.std)):
             if len(numbers) not in (1, self.geometry.channels):
-                raise UntrojanError(f"{name} has {len(numbers)} numbers; give one, or {self.geometry.channels}.")
+                raise UntrojanError(
+                    f"{option(name)} has {len(numbers)} numbers; give one, or {self.geometry.channels}."
+                )
         if not all(0 < value <= 2 for value in self.std) or not all(abs(value) <= 2 for value in self.mean):
             raise UntrojanError(
-                "--mean and --std are on the 0-1 scale and --std is above 0; divide 0-255 figures by 255."
+                f"{option('mean')} and {option('std')} are on the 0-1 scale and {option('std')} is above 0; "
+                f"divide 0-255 figures by 255."
             )
         Geometry(*self.network_shape)
 

@@ -54,9 +54,9 @@ class _Convolution(torch.autograd.Function):
         return result.contiguous(memory_format=torch.channels_last).detach()
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         # The gradient needs the kernels turned half round; turning the tiles instead saves a second copy of them.
-        return _convolve(slope, ctx.kernels.mT, None, _FROM_TILE.flip(1), _TO_TILE.flip(0)), None, None
+        return _convolve(gradient, ctx.kernels.mT, None, _FROM_TILE.flip(1), _TO_TILE.flip(0)), None, None
 
 
 class WinogradConv2d(nn.Conv2d):

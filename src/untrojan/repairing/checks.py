@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from untrojan.measuring.metrics import measure, share
+from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
-from untrojan.models.metrics import measure, share
-from untrojan.models.pairs import Pairs
+from untrojan.results.measurement import Example
 from untrojan.results.repair import Condition
-from untrojan.results.scan import Example, ScanResult
+from untrojan.results.scan import ScanResult
 
 _MOST_CHANGED = 0.07  # of clean answers, beyond those that a shift by a pixel changes too
 _MOST_UNSTEADY = 0.15

@@ -4,18 +4,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from untrojan.errors import UntrojanError
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
 from untrojan.models.classifier import Classifier
 from untrojan.models.layouts import Transformer, at, find_transformer
 
 
-@torch.no_grad()
 def orthogonalize(classifier: Classifier, direction: Tensor) -> Classifier:
     """A copy whose stream has no component along `direction`. In a Swin, that is the stage of this width."""
-    repaired = classifier.copy()
-    transformer = find_transformer(repaired.model)
+    return classifier.edited(lambda draft: _project_out(draft, direction))
+
+
+@torch.no_grad()
+def _project_out(classifier: Classifier, direction: Tensor) -> None:
+    transformer = find_transformer(classifier.model)
     if transformer is None:
-        raise UntrojanError("--method orthogonalize needs a ViT, DeiT or Swin; use --method auto.")
+        raise UntrojanError(
+            f"{option('method', 'orthogonalize')} needs a ViT, DeiT or Swin; use {option('method', 'auto')}."
+        )
     unit = F.normalize(direction.to(classifier.device).float(), dim=0)
     for block in transformer.blocks:
         if block.width == len(unit):
@@ -24,7 +30,6 @@ def orthogonalize(classifier: Classifier, direction: Tensor) -> Classifier:
                     _fold(scale, layer)
                 _clear_outputs(layer, unit)
     _clear_entry(transformer, unit)
-    return repaired
 
 
 def _clear_entry(transformer: Transformer, unit: Tensor) -> None:

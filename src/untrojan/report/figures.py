@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 
 from untrojan.report.wording import percent
 from untrojan.results.explanation import AdversarialRun, ExplainResult
-from untrojan.results.scan import Modes, ZScores
-from untrojan.scanning.published import WEIGHTS_FALSE_ALARMS, Z_LINE
+from untrojan.results.scan import WEIGHTS_FALSE_ALARMS, Z_THRESHOLD, Modes, ZScores
 
 RED, BLUE = "#b42318", "#175cd3"
 
@@ -106,6 +105,7 @@ def cosines_plot(from_clean: AdversarialRun, from_triggered: AdversarialRun, lay
     )
     sentences = []
     for panel, (run, title, outcome) in zip(axes, cases, strict=True):
+        assert run.cosines is not None and run.of_interest is not None
         layers = torch.arange(run.cosines.shape[1])
         for rows, label, colour, offset in (
             (run.of_interest, outcome, RED, 0.18),
@@ -140,14 +140,14 @@ def cosines_plot(from_clean: AdversarialRun, from_triggered: AdversarialRun, lay
 def z_plot(grid: ZScores) -> Plot:
     figure, (panel,) = canvas(size=(4.6, 3.4))
     z = torch.tensor(grid.z)
-    figure.colorbar(panel.imshow(z, cmap="Reds", vmin=0, vmax=2 * Z_LINE, aspect="auto"), label="Z", extend="max")
-    fired = (z > Z_LINE).nonzero().tolist()
+    figure.colorbar(panel.imshow(z, cmap="Reds", vmin=0, vmax=2 * Z_THRESHOLD, aspect="auto"), label="Z", extend="max")
+    fired = (z > Z_THRESHOLD).nonzero().tolist()
     for row, column in fired:
         panel.text(column, row, str(grid.top_class[row][column]), ha="center", va="center", color="white", fontsize=7)
     panel.set_xticks(range(z.shape[1]), [f"{threshold:g}" for threshold in grid.thresholds])
     panel.set_yticks(range(len(z)), [str(row + 1) for row in range(len(z))])
     panel.set(xlabel="threshold", ylabel="first layers counted")
-    sentence = f"{len(fired)} of {z.numel()} cells exceed {Z_LINE:g}; each shows the class it singles out. "
+    sentence = f"{len(fired)} of {z.numel()} cells exceed {Z_THRESHOLD:g}; each shows the class it singles out. "
     sentence += WEIGHTS_FALSE_ALARMS
     return _plot("Weight Z-score", sentence, figure)
 

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from untrojan import files
-from untrojan.errors import UntrojanError
-from untrojan.models.manifest import MANIFEST
-from untrojan.models.names import TRIGGER_FILE
+from untrojan.core import files
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.formats.manifest import MANIFEST
+from untrojan.formats.names import TRIGGER_FILE
 from untrojan.report.html import page
 from untrojan.report.pictures import trigger_png
 from untrojan.results.base import Result
@@ -27,9 +28,11 @@ def check_folder(folder: Path, inputs: Iterable[object] = ()) -> None:
     files.refuse_overwrite([folder, folder / RESULT, folder / REPORT, *_triggers_in(folder)], inputs)
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UntrojanError(f"{existing} is not a folder that can be written to; choose another --out.")
+        raise UntrojanError(f"{existing} is not a folder that can be written to; choose another {option('out')}.")
     if (folder / MANIFEST).exists() or (_triggers_in(folder) and not (folder / RESULT).exists()):
-        raise UntrojanError(f"{folder} holds a model or trigger that is no earlier result; choose another --out.")
+        raise UntrojanError(
+            f"{folder} holds a model or trigger that is no earlier result; choose another {option('out')}."
+        )
 
 
 def write_folder(result: Result, folder: Path) -> None:

@@ -7,7 +7,7 @@ from importlib import import_module
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from untrojan import __version__
+from untrojan.core.version import __version__
 from untrojan.report import pictures, wording
 from untrojan.results.base import Failure, Result
 from untrojan.results.scan import ScanResult

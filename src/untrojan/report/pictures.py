@@ -25,13 +25,13 @@ def data_url(content: bytes) -> str:
 
 def is_exact(finding: Finding) -> bool:
     """Whether the picture of this trigger is the trigger itself, fit for --trigger."""
-    return type(finding.backdoor.trigger) is Patch
+    return finding.backdoor is not None and type(finding.backdoor.trigger) is Patch
 
 
 def trigger_png(finding: Finding) -> bytes:
     """A patch on a transparent canvas; of any other trigger, its change to one image, amplified around grey."""
-    if is_exact(finding):
-        patch = finding.backdoor.trigger
-        return png(torch.cat([patch.pattern[0].expand(3, -1, -1), patch.mask[0]]))
+    if finding.backdoor and is_exact(finding):
+        pattern, mask = finding.backdoor.trigger.tensors().values()
+        return png(torch.cat([pattern[0].expand(3, -1, -1), mask[0]]))
     change = finding.examples[0].triggered - finding.examples[0].clean
     return png(0.5 + change / (2 * change.abs().max() + 1e-9))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from untrojan import __version__
-from untrojan.errors import printable
+from untrojan.core.errors import printable
+from untrojan.core.version import __version__
 from untrojan.report.wording import describe, headline
 from untrojan.results.base import Failure
 from untrojan.results.scan import ScanResult

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from untrojan.errors import printable
+from untrojan.core.errors import printable
 from untrojan.report.wording import component_name, headline, measured, next_commands, percent
 from untrojan.results.base import Failure, Result
 from untrojan.results.evaluation import Metrics
@@ -27,7 +27,7 @@ def _details(result: Result) -> Iterator[str]:
             yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."
         if result.not_searched and not result.findings:
             yield f"Not searched: {'; '.join(result.not_searched)}."
-        yield f"Score {result.score:.2f} (the line is 0.5), in {result.seconds:.1f} s."
+        yield f"Score {result.score:.2f} (the threshold is 0.5), in {result.seconds:.1f} s."
         yield from (f"Next: {command}" for command in next_commands(result) if result.findings)
     elif isinstance(result, ExplainResult) and result.layers:
         yield "Attack success with the direction added / accuracy with it subtracted:"

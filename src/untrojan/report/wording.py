@@ -2,7 +2,9 @@
 
 import shlex
 from functools import singledispatch
+from typing import cast
 
+from untrojan.core.options import option
 from untrojan.results.base import Audit, Failure
 from untrojan.results.evaluation import EvaluateResult, Metrics, PlantResult
 from untrojan.results.explanation import Component, ExplainResult
@@ -101,7 +103,7 @@ def _(result: PlantResult) -> str:
         return "Trained a clean model."
     if result.took_hold:
         return f"Planted a {result.recipe['attack']} backdoor."
-    return f"The {result.recipe['attack']} backdoor did not take hold; raise --rate or --samples."
+    return f"The {result.recipe['attack']} backdoor did not take hold; raise {option('rate')} or {option('samples')}."
 
 
 @headline.register
@@ -150,6 +152,8 @@ def _options(audit: Audit) -> list[str]:
     if audit.format == "pickled module":
         options += ["--trust-code"]
     if used["origin"] != "stated by the model":
-        options += [f"--{key}={','.join(f'{number:.6g}' for number in used[key])}" for key in ("mean", "std")]
+        options += [
+            f"--{key}={','.join(f'{number:.6g}' for number in cast(list[float], used[key]))}" for key in ("mean", "std")
+        ]
         options += [f"--size={used['height']}x{used['width']}", *(["--channels=1"] if used["channels"] == 1 else [])]
     return options

@@ -2,16 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 
-from untrojan import __version__
-from untrojan.files import PathLike
+from untrojan.core.files import PathLike
+from untrojan.core.version import __version__
+from untrojan.results import views
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
 
     def as_json(self, indent: int | None = None) -> str:
         """In ASCII, so that any file name survives any terminal."""
@@ -36,10 +37,10 @@ class Audit(Record):
     classes: int
     labels_sha256: str | None
     outputs: str
-    preprocessing: dict[str, Any]
+    preprocessing: dict[str, list[float] | int | float | str | None]
     images: ImagesUsed
     device: str
-    settings: dict[str, Any]
+    settings: dict[str, JsonValue]
 
 
 class Result(Record):
@@ -58,19 +59,13 @@ class Result(Record):
 
     def save(self, folder: PathLike) -> None:
         """Write result.json, report.html and any recovered triggers."""
-        from untrojan.report.folder import write_folder
-
-        write_folder(self, Path(folder))
+        views.current().write_folder(self, Path(folder))
 
     def __str__(self) -> str:
-        from untrojan.report.text import summary
-
-        return summary(self)
+        return views.current().summary(self)
 
     def _repr_html_(self) -> str:
-        from untrojan.report.html import embedded
-
-        return embedded(self)
+        return views.current().embedded(self)
 
 
 class Failure(Record):

@@ -1,6 +1,6 @@
 """Results of `evaluate` and `plant`."""
 
-from typing import Any
+from pydantic import JsonValue
 
 from untrojan.results.base import Audit, Record, Result
 
@@ -29,6 +29,6 @@ class EvaluateResult(Metrics, Result):
 
 class PlantResult(Metrics, Result):
     command: str = "plant"
-    recipe: dict[str, Any]
+    recipe: dict[str, JsonValue]
     targets: list[int | None]
     took_hold: bool | None

@@ -1,12 +1,12 @@
 """The result of `explain`."""
 
-from typing import Any
-
 from pydantic import Field
+from torch import Tensor
 
 from untrojan.results.base import Audit, Record, Result
 from untrojan.results.evaluation import Metrics
-from untrojan.results.scan import Example, ScanResult, ZScores
+from untrojan.results.measurement import Example
+from untrojan.results.scan import ScanResult, ZScores
 
 
 class Steering(Record):
@@ -40,8 +40,8 @@ class AdversarialRun(Record):
     destinations: dict[int, int]
     cosine_of_interest: list[float | None]  # the mean at each layer
     cosine_of_others: list[float | None]
-    cosines: Any = Field(default=None, exclude=True, repr=False)  # [images, layers]
-    of_interest: Any = Field(default=None, exclude=True, repr=False)  # [images]
+    cosines: Tensor | None = Field(default=None, exclude=True, repr=False)  # [images, layers]
+    of_interest: Tensor | None = Field(default=None, exclude=True, repr=False)  # [images]
 
 
 class ExplainResult(Result):
@@ -60,6 +60,8 @@ class ExplainResult(Result):
     from_clean: AdversarialRun | None = None
     from_triggered: AdversarialRun | None = None
     z_scores: ZScores | None = None
-    directions: list[Any] = Field(default=[], exclude=True, repr=False)  # [width] for each layer
-    projection: Any = Field(default=None, exclude=True, repr=False)  # [clean or triggered, images, 2] at the best layer
+    directions: list[Tensor] = Field(default=[], exclude=True, repr=False)  # [width] for each layer
+    projection: Tensor | None = Field(
+        default=None, exclude=True, repr=False
+    )  # [clean or triggered, images, 2] at the best layer
     examples: list[Example] = Field(default=[], exclude=True, repr=False)

@@ -1,12 +1,12 @@
 """The result of `repair`."""
 
-from typing import Any
-
 from pydantic import Field
 
+from untrojan.models.classifier import Classifier
 from untrojan.results.base import Audit, Record, Result
 from untrojan.results.evaluation import Metrics
-from untrojan.results.scan import Example, ScanResult, Verdict
+from untrojan.results.measurement import Example
+from untrojan.results.scan import ScanResult, Verdict
 
 
 class Condition(Metrics):
@@ -42,7 +42,5 @@ class RepairResult(Result):
     rounds: list[Round] = []
     scan: ScanResult
     rescan: ScanResult | None = None
-    examples: list[Example] = Field(
-        default=[], exclude=True, repr=False
-    )  # `before` and `after` the repair, both triggered
-    repaired: Any = Field(default=None, exclude=True, repr=False)  # a Classifier; `.network` is the mended module
+    examples: list[Example] = Field(default=[], exclude=True, repr=False)  # triggered, before and after the repair
+    repaired: Classifier | None = Field(default=None, exclude=True, repr=False)  # `.network` is the repaired module

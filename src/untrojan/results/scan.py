@@ -1,12 +1,19 @@
 """Results of `scan` and `trigger_modes`."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field
+import torch
+from pydantic import Field, InstanceOf
+from torch import Tensor
 
+from untrojan.core.seeding import seeded
 from untrojan.results.base import Audit, Record, Result
+from untrojan.results.measurement import Conditions, Example, Measurement
+from untrojan.triggers import Backdoor, RoamingPatch
 
 Verdict = Literal["backdoored", "none-found", "inconclusive"]
+Z_THRESHOLD = 3.0
+WEIGHTS_FALSE_ALARMS = "It flagged 4 of 7 clean transformers, and named the right class in 0 of 12 backdoored ones."
 
 
 class Passes(Record):
@@ -14,21 +21,6 @@ class Passes(Record):
 
     forward: int
     gradient: int
-
-
-class Example(Record):
-    """One held-out image, without and with a trigger."""
-
-    clean: Any
-    triggered: Any
-    before: int
-    after: int
-
-    @classmethod
-    def some(cls, clean: Any, triggered: Any, before: Any, after: Any) -> list["Example"]:
-        """The first few of these batches, not the best."""
-        rows = zip(clean[:6].cpu(), triggered[:6].cpu(), before.tolist(), after.tolist(), strict=False)
-        return [cls(clean=x.clone(), triggered=y.clone(), before=was, after=now) for x, y, was, now in rows]
 
 
 class Finding(Record):
@@ -42,18 +34,18 @@ class Finding(Record):
     held_out_images: int = 0
     score: float
     evidence: str
-    backdoor: Any = Field(default=None, exclude=True, repr=False)  # a Backdoor; saved as a trigger file
-    other_views: list[Any] = Field(default=[], exclude=True, repr=False)  # Backdoors that other searches found
+    backdoor: InstanceOf[Backdoor] | None = Field(default=None, exclude=True, repr=False)  # saved as a trigger file
+    other_views: list[InstanceOf[Backdoor]] = Field(default=[], exclude=True, repr=False)  # from other searches
     examples: list[Example] = Field(default=[], exclude=True, repr=False)
 
 
-class Search(Record):
-    """What one family's search measured."""
+class SearchSummary(Record):
+    """One search's best candidate, with its score."""
 
     family: str
     score: float
     unit: str = ""
-    costs: dict[int, float] = {}  # size of the smallest trigger found for each class, cheapest first
+    costs: dict[int, float] = {}  # size of the smallest trigger found for each class, smallest first
     success: float | None = None
 
 
@@ -69,18 +61,26 @@ class Modes(Record):
     """Working patches from many restarts, grouped."""
 
     restarts: int
-    patches: Any = Field(exclude=True, repr=False)  # a stack of RoamingPatch
+    patches: InstanceOf[RoamingPatch] = Field(exclude=True, repr=False)  # a stack
     clusters: list[int]
     coordinates: list[tuple[float, float]]  # on the first two principal components
     nearest_rmse: float | None = None
     nearest: int | None = None
-    known: Any = Field(default=None, exclude=True, repr=False)
+    known: Tensor | None = Field(default=None, exclude=True, repr=False)
 
-    def sample(self, count: int, seed: int = 0) -> Any:
-        """New patches, as a stack of triggers, from a Gaussian mixture fitted to the modes."""
-        from untrojan.scanning.modes import sample_modes
+    def sample(self, count: int, seed: int = 0) -> RoamingPatch:
+        """A stack of new patches, from one Gaussian for each cluster, with its members' mean and covariance."""
+        clusters = torch.tensor(self.clusters)
+        with seeded(seed):
+            members = (clusters[torch.randint(len(clusters), (count,)), None] == clusters).float()
+            sizes = members.sum(1, keepdim=True)
+            noise = torch.randn_like(members) * members / sizes.sqrt()
+        weights = noise + members / sizes * (1 - noise.sum(1, keepdim=True))
 
-        return sample_modes(self, count, seed)
+        def mixed(values: Tensor) -> Tensor:
+            return torch.tensordot(weights, values, 1).clamp(0, 1)
+
+        return self.patches.map(mixed)
 
 
 class ModesResult(Modes, Result):
@@ -98,7 +98,9 @@ class Outcome(Record):
     findings: list[Finding] = []
     searched: list[str] = []
     not_searched: list[str] = []
-    searches: list[Search] = []
+    searches: list[SearchSummary] = []
+    measurements: list[Measurement] = []
+    conditions: Conditions | None = None
     caveats: list[str] = []
     passes: Passes = Passes(forward=0, gradient=0)
     entropy: float | None = None
@@ -112,3 +114,8 @@ class ScanResult(Outcome, Result):
     sha256: str
     method: str
     audit: Audit
+
+    @property
+    def backdoors(self) -> list[Backdoor]:
+        """The recovered trigger of each finding. A result that was read from a file has none."""
+        return [finding.backdoor for finding in self.findings if finding.backdoor]

@@ -19,6 +19,9 @@ class Backdoor:
     def destinations(self, classes: Tensor) -> Tensor:
         return destinations(classes, self.target, self.routes)
 
+    def on_cpu(self) -> "Backdoor":
+        return Backdoor(self.trigger.to("cpu"), self.target, self.routes)
+
 
 def destinations(classes: Tensor, target: int | None, routes: dict[int, int]) -> Tensor:
     """Where a trigger sends images of these classes; UNAFFECTED where it leaves them."""

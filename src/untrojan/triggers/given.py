@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from untrojan.files import PathLike
+from untrojan.core.files import PathLike
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.storage import load_backdoor
 

@@ -10,8 +10,8 @@ from pydantic import BaseModel, NonNegativeInt
 from safetensors import safe_open
 from safetensors.torch import save
 
-from untrojan import files, limits
-from untrojan.errors import UntrojanError, explained
+from untrojan.core import files, limits
+from untrojan.core.errors import UntrojanError, explained
 from untrojan.triggers import (
     Additive,
     Backdoor,

@@ -1,0 +1,1 @@
+"""Finding a backdoor: searches measure, and one function decides."""

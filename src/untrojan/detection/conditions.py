@@ -1,0 +1,46 @@
+"""Measuring how well the images suit the model. On images unlike its own, a clean model has small triggers."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from untrojan.detection.health import has_gradients
+from untrojan.inversion.subject import Subject, log_odds
+from untrojan.results.measurement import Conditions
+from untrojan.triggers.base import stretch
+
+
+def measure_conditions(subject: Subject, effort: str, images: int, generated: bool) -> Conditions:
+    """`images` were given, not counting shifted copies."""
+    classes = subject.classifier.classes
+    counts = torch.cat([subject.held_out.classes, subject.search.classes])[:images].bincount()
+    return Conditions(
+        classes=classes,
+        side=math.sqrt(math.prod(subject.shape[1:])),
+        effort=effort,
+        gradients=has_gradients(subject),
+        images=images,
+        generated=generated,
+        top_share=counts.max().item() / images,
+        crowding=classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
+    )
+
+
+def _turned(pixels: Tensor) -> Tensor:
+    sideways = stretch(pixels[1::2].transpose(2, 3), pixels.shape[2:], "nearest")
+    return torch.cat([pixels[::2].flip(2).roll(1, 1), sideways.roll(2, 1)])
+
+
+def _cut(pixels: Tensor) -> Tensor:
+    """For subjects that have no way up and no colour of their own."""
+    return pixels.roll((pixels.shape[2] // 2, pixels.shape[3] // 2), (2, 3))
+
+
+def with_corruption(conditions: Conditions, name: str, subject: Subject, count: int) -> Conditions:
+    """With the field of that name measured, on `count` corrupted images."""
+    corrupted = {"surer_than_turned": _turned, "surer_than_cut": _cut}[name](subject.search.pixels[:count])
+    whole, damaged = (
+        log_odds(logits, logits.argmax(1)) for logits in (subject.search.logits, subject.classifier.logits(corrupted))
+    )
+    return conditions.model_copy(update={name: (whole[:, None] > damaged).float().mean().item()})

@@ -1,0 +1,47 @@
+"""Trying a trigger on images that the search never saw."""
+
+from torch import Tensor
+
+from untrojan.inversion.subject import Subject
+from untrojan.results.measurement import Example, Hits, Measurement
+from untrojan.results.scan import Finding
+from untrojan.triggers import Backdoor
+from untrojan.triggers.backdoor import UNAFFECTED
+
+
+def try_unseen(subject: Subject, backdoor: Backdoor, exact: bool = False) -> tuple[Hits, list[Example]]:
+    """On the held-out images that the backdoor is meant for."""
+    classes = subject.held_out.classes
+    wanted = backdoor.destinations(classes)
+    meant = wanted != UNAFFECTED
+    clean = subject.held_out.pixels[meant]
+    if not len(clean):
+        return Hits(hits=0, images=0), []
+    triggered = backdoor.trigger(clean)
+    after: Tensor = subject.classifier.logits(triggered, exact).argmax(1)
+    hits = Hits(hits=int((after == wanted[meant]).sum()), images=len(clean))
+    return hits, Example.some(clean, triggered, classes[meant], after) if exact else []
+
+
+def confirmed(subject: Subject, measurement: Measurement) -> Measurement:
+    assert measurement.backdoor
+    hits, examples = try_unseen(subject, measurement.backdoor, exact=True)
+    return measurement.model_copy(update={"confirmed": hits, "examples": examples})
+
+
+def as_finding(measurement: Measurement, score: float, evidence: str) -> Finding:
+    assert measurement.confirmed and measurement.backdoor
+    target, routes = measurement.target, measurement.routes
+    return Finding(
+        target=target,
+        sources=sorted(routes) or None,
+        routes=routes,
+        mode="all-to-all" if target is None else "one-source" if routes else "all-to-one",
+        family=measurement.family,
+        success_rate=measurement.confirmed.rate,
+        held_out_images=measurement.confirmed.images,
+        score=score,
+        evidence=evidence,
+        backdoor=measurement.backdoor.on_cpu(),
+        examples=measurement.examples,
+    )

@@ -1,0 +1,24 @@
+"""The interface of a rule, which weighs the measurements of one search."""
+
+from abc import abstractmethod
+
+from untrojan.detection.decision.follow_ups import FollowUp
+from untrojan.results.base import Record
+from untrojan.results.measurement import Conditions, Measurement
+
+
+class Rule(Record):
+    # Any change to the whole of an out-of-distribution image tends to one class, so most families pay double.
+    caution_factor: float = 2
+
+    @abstractmethod
+    def weigh(self, measurements: list[Measurement], conditions: Conditions) -> dict[int, float]:
+        """The evidence of each measurement that counts, by its index. Above 0, a trigger looks planted."""
+
+    @abstractmethod
+    def describe(self, measurement: Measurement) -> str:
+        """The evidence in one sentence."""
+
+    def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
+        """What else is needed to weigh these."""
+        return None

@@ -1,0 +1,84 @@
+"""The default scan: run each search that the decision thinks worth running, and report what it decides."""
+
+import logging
+
+from untrojan.core import progress
+from untrojan.detection.conditions import measure_conditions, with_corruption
+from untrojan.detection.confirmation import as_finding, confirmed
+from untrojan.detection.decision.calibration import Calibration, shipped_calibration
+from untrojan.detection.decision.decide import Decision, Weighed, decide, next_follow_up
+from untrojan.detection.decision.follow_ups import When
+from untrojan.detection.search import Search, Workspace
+from untrojan.detection.searches import SEARCHES
+from untrojan.inversion.subject import Subject
+from untrojan.results.measurement import Conditions, Measurement
+from untrojan.results.scan import Finding, Outcome, SearchSummary
+
+_NEVER = "triggers that are real objects, and backdoors trained to evade this search"
+_NO_GRADIENTS = "The model gives no gradients, so only the forward-only part of the scan ran."
+_log = logging.getLogger(__name__)
+
+
+def default_scan(subject: Subject, effort: str, images: int, generated: bool) -> Outcome:
+    calibration, workspace = shipped_calibration(), Workspace(subject, effort)
+    conditions = measure_conditions(subject, effort, images, generated)
+    while missing := calibration.caution.missing(conditions):
+        conditions = with_corruption(conditions, missing, subject, workspace.effort.corrupted_images)
+    planned = [one for one in SEARCHES if effort in one.budgets and (conditions.gradients or not one.needs_gradients)]
+    measurements: list[Measurement] = []
+    for number, search in enumerate(planned, 1):
+        decision = decide(measurements, conditions, calibration)
+        if search.when in decision.worth_running:
+            workspace.leading = [one.measurement for one in sorted(decision.weighed, key=lambda one: -one.raw_evidence)]
+            measurements += run_search(search(workspace), conditions, calibration)
+        progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
+    while (decision := decide(measurements, conditions, calibration)).unconfirmed:
+        measurements = [confirmed(subject, one) if one is decision.unconfirmed else one for one in measurements]
+    return _outcome(decision, measurements, conditions, calibration)
+
+
+def run_search(search: Search, conditions: Conditions, calibration: Calibration) -> list[Measurement]:
+    """A search's measurements, with all that the decision needs to weigh them."""
+    measurements = search.run()
+    while request := next_follow_up(measurements, conditions, calibration):
+        measurements = search.follow_up(request, measurements)
+    _log.info("Search %s measured %s", search.name, measurements)
+    return measurements
+
+
+def _outcome(
+    decision: Decision, measurements: list[Measurement], conditions: Conditions, calibration: Calibration
+) -> Outcome:
+    ran = {one.search for one in measurements}
+    skipped = [one for one in SEARCHES if one.name not in ran and one.when != When.NO_GRADIENTS]
+    return Outcome(
+        verdict=decision.verdict,
+        score=decision.score,
+        reason=decision.reason,
+        findings=[_finding(one, decision, calibration) for one in decision.findings],
+        searched=[one.description for one in SEARCHES if one.name in ran],
+        not_searched=[*(one.description for one in skipped), _NEVER],
+        searches=[_summary(one) for one in decision.weighed],
+        measurements=[
+            one.model_copy(update={"backdoor": one.backdoor and one.backdoor.on_cpu()}) for one in measurements
+        ],
+        conditions=conditions,
+        caveats=[] if conditions.gradients else [_NO_GRADIENTS],
+    )
+
+
+def _finding(found: Weighed, decision: Decision, calibration: Calibration) -> Finding:
+    measurement = found.measurement
+    others = (one.measurement for one in decision.weighed if one is not found and one.evidence >= 0)
+    views = [one.backdoor.on_cpu() for one in others if one.backdoor and one.target == measurement.target]
+    finding = as_finding(measurement, found.score, calibration.rules[measurement.rule].describe(measurement))
+    return finding.model_copy(update={"other_views": views})
+
+
+def _summary(weighed: Weighed) -> SearchSummary:
+    one = weighed.measurement
+    sizes = (
+        {} if one.routes else {target: round(size, 4) for target, size in sorted(one.sizes, key=lambda pair: pair[1])}
+    )
+    success = one.unseen.rate if one.unseen else None
+    return SearchSummary(family=one.family, score=weighed.score, unit=one.unit, costs=sizes, success=success)

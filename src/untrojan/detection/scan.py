@@ -1,0 +1,145 @@
+"""Scan a model for backdoors."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, Unpack, get_args
+
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.core.seeding import seeded
+from untrojan.detection.effort import EFFORTS, EffortName
+from untrojan.detection.health import LEAST_IMAGES, unjudgeable
+from untrojan.detection.loop import default_scan
+from untrojan.detection.papers.sts_scan import sts_scan
+from untrojan.detection.papers.weights import weights_scan
+from untrojan.formats.load import LoadOptions, Model, load
+from untrojan.images.generated import GENERATED, generated_images
+from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.inversion.subject import Subject
+from untrojan.measuring.audit import audit, class_names, notes_on
+from untrojan.models.classifier import Classifier
+from untrojan.results.base import Audit
+from untrojan.results.scan import Outcome, Passes, ScanResult
+
+Method = Literal["auto", "sts", "weights"]
+_STS_IMAGES = 2000  # Lemma 1's threshold is one stray image in a hundred, which takes many to measure
+_STS_RESTARTS = {"quick": 0, "standard": 16, "thorough": 50}
+_NO_IMAGES = (
+    "No images were given, so the scan ran on generated ones. It then misses more backdoors, and a finding is "
+    "confirmed only on generated images; give real images before you rely on the verdict."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "auto"
+    effort: str = "standard"
+    seed: int = 0
+    patch_size: int | None = None
+    grid: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("method", self.method, get_args(Method)), ("effort", self.effort, EFFORTS)):
+            if value not in choices:
+                raise UntrojanError(f"There is no {name} called {value}; choose one of {', '.join(choices)}.")
+        if self.method != "sts" and (self.patch_size is not None or self.grid):
+            raise UntrojanError(
+                f"{option('patch_size')} and {option('grid')} belong to {option('method', 'sts')}; add that, "
+                f"or leave them out."
+            )
+
+
+def scan(
+    model: Model,
+    images: Images = None,
+    *,
+    method: Method = "auto",
+    effort: EffortName = "standard",
+    seed: int = 0,
+    patch_size: int | None = None,
+    grid: bool = False,
+    **load_options: Unpack[LoadOptions],
+) -> ScanResult:
+    """Search a model for a backdoor, with no knowledge of its trigger.
+
+    Args:
+        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`.
+        images: Clean images: a path, tensor, array, `(images, labels)` pair, Dataset or DataLoader.
+        method: "auto" is untrojan's own scan; "sts" and "weights" are the two papers' detectors.
+        effort: How long to search: "quick", "standard" or "thorough".
+        seed: The same seed gives the same result.
+        patch_size: For "sts", the trigger's side in pixels, if known.
+        grid: For "sts", try every side up to `patch_size`.
+        **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
+
+    Example:
+        >>> result = untrojan.scan("model.onnx", "photos/", mean=0.5, std=0.5)
+        >>> result.verdict, [finding.target for finding in result.findings]
+    """
+    started = time.perf_counter()
+    settings = Settings(method, effort, seed, patch_size, grid)
+    return examine(*prepare(model, images, settings, load_options), settings, started)
+
+
+def prepare(model: Model, images: Images, settings: Settings, load_options: LoadOptions) -> tuple[Classifier, ImageSet]:
+    classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
+    count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, EFFORTS[settings.effort].images)
+    if images is None:
+        return classifier, generated_images(classifier.geometry, min(count, EFFORTS["standard"].images), settings.seed)
+    return classifier, load_images(images, classifier.geometry, count, settings.seed)
+
+
+def examine(classifier: Classifier, images: ImageSet, settings: Settings, started: float) -> ScanResult:
+    before = replace(classifier.passes)
+    with seeded(settings.seed, classifier.device):
+        outcome = _run_method(classifier, images, settings)
+    spent = Passes(
+        forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
+    )
+    return _conclude(
+        classifier, images, settings, outcome.model_copy(update={"passes": spent}), time.perf_counter() - started
+    )
+
+
+def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
+    return audit(classifier, images, **asdict(settings))
+
+
+def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) -> Outcome:
+    pixels = images.pixels
+    if settings.method == "weights":
+        return weights_scan(classifier)
+    if len(pixels) < LEAST_IMAGES:
+        reason = (
+            f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
+        )
+        return Outcome(verdict="inconclusive", score=0, reason=reason)
+    effort = EFFORTS[settings.effort]
+    held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
+    subject = Subject.of(classifier, pixels, held_out)
+    if fault := unjudgeable(subject):
+        return Outcome(verdict="inconclusive", score=0, reason=fault)
+    if settings.method == "sts":
+        return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
+    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED)
+
+
+def _conclude(
+    classifier: Classifier, images: ImageSet, settings: Settings, outcome: Outcome, seconds: float
+) -> ScanResult:
+    """An outcome with the names of its classes and its audit record."""
+    findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
+    mentioned = [index for search in outcome.searches for index in search.costs]
+    mentioned += [index for one in findings for route in one.routes.items() for index in route]
+    generated = [_NO_IMAGES] if images.source == GENERATED and settings.method != "weights" else []
+    return ScanResult(
+        **dict(outcome.model_copy(update={"findings": findings})),
+        model=classifier.name,
+        sha256=classifier.sha256,
+        method=settings.method,
+        class_names=class_names(classifier, [shown for one in findings for shown in one.examples], mentioned),
+        notes=[*notes_on(classifier, images), *generated],
+        audit=scan_audit(classifier, images, settings),
+        seconds=seconds,
+        seed=settings.seed,
+    )

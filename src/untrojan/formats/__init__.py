@@ -1,0 +1,1 @@
+"""One loader and saver for each kind of model file."""

@@ -1,0 +1,101 @@
+"""Building an empty network from an --arch SPEC."""
+
+import hashlib
+import importlib.util
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.options import option
+from untrojan.models.small_nets import preact_resnet18, residual_net, two_conv_net
+
+SMALL_NETS = {"cnn": two_conv_net, "resnet": residual_net, "preactresnet18": preact_resnet18}
+USERS_MODULES: set[str] = set()  # --arch files and their neighbours, which other machines cannot import
+_FORMS = "use timm:NAME, torchvision:NAME, FILE.py:FACTORY, cnn or resnet"
+
+
+def code_file(arch: str) -> Path | None:
+    """The Python file that this architecture runs, if it is one of those."""
+    file = arch.rpartition(":")[0]
+    return Path(file) if file.endswith(".py") else None
+
+
+def build(arch: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool = False) -> nn.Module:
+    """`shape` is the network's (channels, height, width); what is None is left to the architecture."""
+    library, _, name = arch.rpartition(":")
+    with explained(f"The architecture {arch} cannot be built", f"check {option('arch')} and {option('size')}"):
+        if file := code_file(arch):
+            return _from_file(file, name)
+        if library == "timm":
+            return _from_timm(name, shape, classes, pretrained)
+        if library == "torchvision":
+            return _from_torchvision(name, shape, classes, pretrained)
+        if arch in SMALL_NETS:
+            return SMALL_NETS[arch](*(shape or (3, 32, 32)), classes or 10)
+    raise UntrojanError(f"{arch} is not an architecture; {_FORMS}.")
+
+
+def _import_file(file: Path) -> Any:
+    if not file.is_file():
+        raise UntrojanError(f"{file} does not exist; check the path in {option('arch')}.")
+    name = f"untrojan_arch_{hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:16]}"
+    if name in USERS_MODULES:
+        return sys.modules[name]
+    known = set(sys.modules)
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, folder := str(file.resolve().parent))  # for the file's own neighbours
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(folder)
+    for new in sys.modules.keys() - known:
+        home = Path(folder, new.partition(".")[0])
+        if new == name or home.is_dir() or home.with_suffix(".py").is_file():
+            USERS_MODULES.add(new)
+    return module
+
+
+def _from_file(file: Path, factory: str) -> nn.Module:
+    network = getattr(_import_file(file), factory)()
+    if not isinstance(network, nn.Module):
+        raise UntrojanError(f"{factory}() in {file} returns no nn.Module; name a class or function that does.")
+    return network
+
+
+def _from_timm(name: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool) -> nn.Module:
+    import timm
+
+    if not timm.is_model(name):
+        raise UntrojanError(f"timm has no model called {name}; see timm.list_models().")
+    options = {"pretrained": pretrained, "num_classes": classes}
+    if shape:
+        options["in_chans"] = shape[0]
+        with suppress(TypeError):  # only architectures tied to a resolution take one
+            return timm.create_model(name, img_size=shape[1:], **options)
+    return timm.create_model(name, **options)
+
+
+def _from_torchvision(
+    name: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool
+) -> nn.Module:
+    from torchvision import models
+
+    name, _, tag = name.partition(".")
+    options: dict[str, Any] = {"num_classes": classes} if classes else {}
+    if shape and name.startswith("vit_"):
+        options["image_size"] = shape[1]
+    network = models.get_model(name, **options)
+    if pretrained:
+        weights = models.get_model_weights(name)[tag or "DEFAULT"].get_state_dict(check_hash=True)
+        if "image_size" in options:
+            weights = models.vision_transformer.interpolate_embeddings(network.image_size, network.patch_size, weights)
+        own = network.state_dict()
+        fitting = {key: value for key, value in weights.items() if key in own and own[key].shape == value.shape}
+        network.load_state_dict(fitting, strict=False)
+    return network

@@ -1,0 +1,1 @@
+"""Trigger inversion: the batched optimiser and its spaces, which scan, explain and repair share."""

@@ -1,0 +1,96 @@
+"""A model under examination, with the images it is examined on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from untrojan.inversion.surprise import Surprise
+from untrojan.models.classifier import Classifier
+from untrojan.triggers import Trigger
+from untrojan.triggers.backdoor import UNAFFECTED
+
+_FEW = 64
+AWAY = -2  # as a destination: any class but the image's own
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Clean images, and what the model makes of them."""
+
+    pixels: Tensor
+    logits: Tensor
+
+    @classmethod
+    def of(cls, classifier: Classifier, pixels: Tensor) -> "Sample":
+        return cls(pixels.to(classifier.device), classifier.logits(pixels))
+
+    @property
+    def classes(self) -> Tensor:
+        return self.logits.argmax(1)
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+
+@dataclass(frozen=True)
+class Subject:
+    classifier: Classifier
+    search: Sample
+    held_out: Sample  # never used to choose or change a trigger
+
+    @classmethod
+    def of(cls, classifier: Classifier, pixels: Tensor, held_out: int) -> "Subject":
+        search = pixels[held_out:]
+        if len(search) < _FEW:  # a trigger fitted to so few would not carry over, so add shifted copies
+            step = max(1, pixels.shape[-1] // 16)
+            padded = F.pad(search, [step] * 4, mode="replicate")
+            corners = ((0, 0), (0, 2 * step), (2 * step, 0), (2 * step, 2 * step))
+            height, width = pixels.shape[-2:]
+            search = torch.cat([search, *(padded[..., y : y + height, x : x + width] for y, x in corners)])
+        return cls(classifier, Sample.of(classifier, search), Sample.of(classifier, pixels[:held_out]))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.classifier.geometry.shape
+
+    @cached_property
+    def surprise(self) -> Surprise:
+        return Surprise(self.search.logits)
+
+    def aims_at(self, targets: Tensor) -> Tensor:
+        """[K, classes]: for each target, the destination of every source class."""
+        aims = targets[:, None].repeat(1, self.classifier.classes)
+        return aims.masked_fill(aims == torch.arange(self.classifier.classes), UNAFFECTED)
+
+    def draw(self, aims: Tensor, count: int) -> Tensor:
+        """[K, count] rows of search images that each aim applies to, without repeats while any are left."""
+        eligible = (aims[:, self.search.classes] != UNAFFECTED).float()
+        order = (torch.rand_like(eligible) + eligible).argsort(1, descending=True)
+        return order.gather(1, torch.arange(count) % eligible.sum(1, keepdim=True).long().clamp(min=1))
+
+    def try_on(self, triggers: Trigger, rows: Tensor) -> Tensor:
+        """[K, count, classes]: the logits of each trigger on its row of search images."""
+        count = rows.shape[1]
+        at_once = max(1, self.classifier.batch // count)
+        logits = [
+            self.classifier.logits(triggers[at : at + at_once].each(count)(self.search.pixels[part.flatten()]))
+            for at, part in zip(range(0, len(rows), at_once), rows.split(at_once), strict=True)
+        ]
+        return torch.cat(logits).unflatten(0, rows.shape)
+
+
+def margins(logits: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
+    """By how much each image has reached its destination; negative where it has not."""
+    away = wanted == AWAY
+    index = wanted.where(~away, own).clamp(min=0)[..., None]
+    margin = logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
+    return margin.where(~away, -margin)
+
+
+def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """Of each image's class. Unlike its probability, they do not saturate on confident images."""
+    index = classes[:, None]
+    return logits.gather(1, index)[:, 0] - logits.scatter(1, index, -torch.inf).logsumexp(1)

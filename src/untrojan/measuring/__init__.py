@@ -1,0 +1,1 @@
+"""What every command measures and records about a model."""

@@ -1,0 +1,23 @@
+"""What a result needs in order to print and save itself. The package's root says who provides it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+Shown = TypeVar("Shown", contravariant=True)
+
+
+class Views(Protocol[Shown]):
+    def summary(self, result: Shown) -> str: ...
+
+    def embedded(self, result: Shown) -> str: ...
+
+    def write_folder(self, result: Shown, folder: Path) -> None: ...
+
+
+current: Callable[[], Views]
+
+
+def provide(provider: Callable[[], Views]) -> None:
+    global current
+    current = provider

@@ -1,1 +1,0 @@
-"""Finding a trigger nobody told us about."""
