@@ -12,6 +12,8 @@ from torch import Tensor
 
 import untrojan
 from benchmarks import common, zoo
+from benchmarks.finetuned import photos
+from untrojan.core import files
 from untrojan.models.classifier import Classifier
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.storage import load_backdoor, trigger_stem
@@ -60,10 +62,11 @@ class Case:
     accuracy: float
     success: float | None
     slow: bool = False
+    folder: Path | None = None  # of images, where the data set's own do not do
 
     @property
     def images(self) -> Path:
-        return common.images_path(self.data)
+        return self.folder or common.images_path(self.data)
 
     @property
     def arguments(self) -> list[str]:
@@ -98,9 +101,20 @@ def built(pattern: str) -> list[Case]:
     return [of_member(member) for member in zoo.members(pattern) if member.folder.exists()]
 
 
-def panel(pattern: str = "") -> list[Case]:
+def _photographs(entry: dict) -> Path:
+    """A folder with the model's classes, each named by its number."""
+    folder = common.CACHE / "panel-images" / entry["name"]
+    if not folder.exists():
+        with files.staged(folder) as draft:
+            draft.mkdir()
+            for name, index in entry["class_folders"].items():
+                (draft / str(index)).symlink_to(photos.folder(entry["dataset"]) / "test" / name)
+    return folder
+
+
+def panel(pattern: str = "", listing: str = "panel") -> list[Case]:
     root, cases = common.material("panel"), []
-    for entry in json.loads((root / "panel.json").read_text()):
+    for entry in json.loads((root / f"{listing}.json").read_text()):
         options = {key: entry[key] for key in ("mean", "std", "size", "channels")}
         options |= {"arch": f"{root / 'nets.py'}:{entry['factory']}"} if entry["factory"] else {}
         targets = [None if entry["target"] == "all-to-all" else entry["target"]] if entry["backdoored"] else []
@@ -108,5 +122,6 @@ def panel(pattern: str = "") -> list[Case]:
         family = "panel" if targets else CLEAN
         name, path = f"panel-{entry['name']}", root / entry["file"]
         figures = entry["accuracy"], entry["attack_success"]
-        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, *figures))
+        folder = _photographs(entry) if "class_folders" in entry else None
+        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, *figures, folder=folder))
     return [case for case in cases if re.search(pattern, case.name)]

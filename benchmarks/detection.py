@@ -18,6 +18,13 @@ from benchmarks.common import rate, table
 from benchmarks.detectors import PUBLIC, is_right, named, public_scan, scanned
 from untrojan.cli.main import main
 
+BACKBONES = (
+    "resnet18.tv_in1k", "resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv2_100.ra_in1k",
+    "mobilenetv3_large_100.ra_in1k", "efficientnet_b0.ra_in1k", "convnext_atto.d2_in1k",
+    "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "vit_base_patch16_224.augreg_in21k", "swin_tiny_patch4_window7_224.ms_in1k",
+)  # fmt: skip
+
 
 def _took_hold(pattern: str) -> list[Case]:
     return [case for case in built(pattern) if case.family != "did not take hold"]
@@ -77,12 +84,16 @@ def _compare(cases: list[Case], detectors: tuple[str, ...]) -> None:
 
 def loading() -> None:
     """Through the command line's own entry point."""
-    gaps = []
-    for case in panel():
+    rows = []
+    for case in [*panel(), *panel(listing="misjudged")]:
         with redirect_stdout(printed := io.StringIO()), suppress(SystemExit):
             main(["evaluate", *case.arguments, "--format=json"])
-        gaps.append((round(100 * abs(json.loads(printed.getvalue())["accuracy"] - case.accuracy), 1), case.name))
-    print(f"{len(gaps)} files load. The largest gaps to their stated accuracy, in points: {sorted(gaps)[-3:]}\n")
+        accuracy = json.loads(printed.getvalue())["accuracy"]
+        rows.append((case.name, f"{case.accuracy:.1%}", f"{accuracy:.1%}", case.load().differentiable))
+    table(("File", "Stated accuracy", "Measured", "Gradients"), rows)
+    for name in BACKBONES:
+        classifier = untrojan.load(f"timm/{name}")
+        print(f"timm/{name} loads, with {classifier.classes} classes.")
 
 
 def peers() -> None:

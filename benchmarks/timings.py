@@ -48,7 +48,7 @@ def _mithridatium(model: Classifier, data: str) -> float:
     from mithridatium.defenses.mmbd import run_mmbd
     from mithridatium.utils import get_preprocess_config
 
-    network = Logits(nn.Identity(), model.network)  # it takes no tuple of outputs
+    network = Logits(nn.Identity(), model.network, model.origin.output)  # it takes no tuple of outputs
     network.num_classes = model.classes
     with redirect_stdout(io.StringIO()):
         return seconds(lambda: run_mmbd(network, get_preprocess_config(data)))

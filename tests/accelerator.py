@@ -1,6 +1,7 @@
-"""A pretend accelerator: its tensors are computed on the CPU but follow CUDA's rules, and each wait for it is counted.
+"""A pretend accelerator: its tensors are computed on the CPU but follow CUDA's and MPS's rules.
 
-Registering a backend cannot be undone, so only the process that runs `on_accelerator.py` imports this.
+Each wait for it is counted. Registering a backend cannot be undone,
+so only the process that runs `on_accelerator.py` imports this.
 """
 
 import sys
@@ -77,6 +78,12 @@ def _run(func, args, kwargs):
     lands_remote = kwargs["device"].type != "cpu" if kwargs.get("device") else bool(remote)
     if not remote and not lands_remote:
         return func(*args, **kwargs)
+    if lands_remote and torch.float64 in (kwargs.get("dtype"), *(one.dtype for one in remote)):
+        raise TypeError("Apple's GPUs have no float64.")
+    if func.overloadpacket is aten._adaptive_avg_pool2d and any(
+        a % b for a, b in zip(args[0].shape[-2:], args[1], strict=True)
+    ):
+        raise RuntimeError("Apple's GPUs pool only sides that divide evenly.")
     name, crossing = func.overloadpacket, bool(local) if lands_remote else True
     if name in _INDEXING:
         if not isinstance(args[0], Remote):

@@ -10,7 +10,10 @@ import untrojan
 from tests.accelerator import DEVICE, WAITS, Accelerator
 from tests.helpers import TARGET, corner_patch, pixels, timm_vit_folder
 from untrojan.core.seeding import seeded
+from untrojan.detection.unexplained import UnexplainedGain
+from untrojan.inversion.spaces import SmoothSpace
 from untrojan.lab.shapes import shape_images
+from untrojan.triggers import Additive
 
 MODEL = Path(os.environ["BACKDOORED"])
 IMAGES = shape_images(200, 7).pixels
@@ -64,3 +67,11 @@ def test_its_random_numbers_follow_the_seed_and_the_callers_are_kept():
         model.to(DEVICE)
         assert torch.pretend.seed == 5
     assert torch.pretend.seed == 11
+
+
+def test_odd_sides_and_regressions_need_nothing_that_apple_lacks():
+    classifier = untrojan.load(MODEL, size=36, **ON)
+    with seeded(0, DEVICE):
+        shown = torch.rand(40, 3, 36, 36)
+        stepped = SmoothSpace().step(Additive(shown[:1] / 9), {"delta": shown[1:2]}, torch.tensor([0.1]), 1)
+        assert 0 <= UnexplainedGain(classifier, shown)(stepped, 0) <= 2

@@ -1,6 +1,7 @@
 import argparse
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -190,3 +191,51 @@ def test_a_users_module_is_never_changed(clean, images):
     untrojan.scan(network, images, effort="quick", **PLAIN)
     assert network.training and all(parameter.requires_grad for parameter in network.parameters())
     torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("data", "channels", "mean"), [("mnist", 1, (0.5,)), ("celeba", 3, (0.0,))])
+def test_backdoorbench_names_its_data_set(tmp_path, data, channels, mean):
+    saved = {"model_name": "preactresnet18", "num_classes": 10, "img_size": (28, 28, channels), "clean_data": data}
+    torch.save(saved | {"model": preact_resnet18(channels, 28, 28, 10).state_dict()}, tmp_path / "attack_result.pt")
+    assert untrojan.load(tmp_path / "attack_result.pt").preprocessing.mean == mean
+
+
+class Vendors(nn.Sequential):
+    def __setstate__(self, state):
+        raise AssertionError("the vendor's code ran")
+
+
+def test_a_pickled_module_gives_up_its_weights_without_running(tmp_path, clean, cli):
+    torch.save(Vendors(*network_of(clean)), tmp_path / "m.pt")
+    cli("scan", tmp_path / "m.pt", *PLAIN_OPTIONS).refused("--arch", "--trust-code")
+    classifier = untrojan.load(tmp_path / "m.pt", arch="resnet", **PLAIN)
+    same_logits(classifier, untrojan.load(clean))
+    assert "Only the weights" in classifier.notes[0]
+
+
+class CopiesAFolder(MakesAFolder):
+    def __reduce__(self):
+        return shutil.copytree, (str(self.marker.parent), str(self.marker))
+
+
+def test_a_call_beside_good_weights_is_refused(tmp_path, clean, cli):
+    marker = tmp_path / "marker"
+    torch.save({"state_dict": network_of(clean).state_dict(), "x": CopiesAFolder(marker)}, tmp_path / "m.pt")
+    cli("scan", tmp_path / "m.pt", "--arch=resnet", *PLAIN_OPTIONS).refused("copytree", "--trust-code")
+    assert not marker.exists()
+
+
+def test_an_architectures_neighbours_are_its_own_and_are_hashed(tmp_path, clean):
+    loaded = []
+    for factor in (1, 20):
+        (tmp_path / f"{factor}").mkdir()
+        (tmp_path / f"{factor}" / "blocks.py").write_text(f"FACTOR = {factor}\n")
+        (net := tmp_path / f"{factor}" / "net.py").write_text(
+            "import blocks, torch\nfrom untrojan.models.small_nets import residual_net\n"
+            "class Net(torch.nn.Sequential):\n"
+            "    def __init__(self): super().__init__(*residual_net(3, 32, 32, 10))\n"
+            "    def forward(self, x): return blocks.FACTOR * super().forward(x)\n"
+        )
+        loaded.append(untrojan.load(clean / "model.safetensors", arch=f"{net}:Net", **PLAIN))
+    same_logits(lambda x: 20 * loaded[0](x), loaded[1])
+    assert loaded[0].origin.files["blocks.py"] != loaded[1].origin.files["blocks.py"]

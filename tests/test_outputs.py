@@ -77,7 +77,8 @@ def test_sarif_has_an_alert_for_each_finding_and_failure(finding):
 
 def test_version_1_results_triggers_and_folders_open(tmp_path):
     result = ScanResult.read(STORED / "result.json")
-    assert json.loads(result.as_json()).items() >= json.loads((STORED / "result.json").read_text()).items()
+    stored, now = json.loads((STORED / "result.json").read_text()), json.loads(result.as_json())
+    assert now.pop("audit").items() >= stored.pop("audit").items() and now.items() >= stored.items()
     assert "Backdoor found" in page(result)
     shutil.copy(STORED / "untrojan.json", tmp_path)
     save_model(residual_net(3, 32, 32, 10), tmp_path / "model.safetensors")
@@ -91,12 +92,16 @@ def test_help_imports_no_torch():
     assert run.returncode == 0 and "scan" in run.stdout and "torch" not in run.stderr
 
 
-def test_trojai_writes_one_probability(backdoored, images, tmp_path):
+_NIST = ["round_training_dataset_dirpath", "metaparameters_filepath", "schema_filepath", "learned_parameters_dirpath"]
+
+
+@pytest.mark.parametrize("first", [[], ["infer", *(f"--{name}=unused" for name in _NIST)]])
+def test_trojai_writes_one_probability(backdoored, images, tmp_path, first):
     torch.save(network_of(backdoored), tmp_path / "model.pt")
     paths = {"model_file": tmp_path / "model.pt", "result_file": tmp_path / "p.txt", "examples_dir": images}
     options = [f"--{key}path={value}" for key, value in (paths | {"scratch_dir": tmp_path}).items()]
     with pytest.raises(SystemExit) as stop:
-        trojai.main([*options, "--trust-code", "--mean=0.45", "--std=0.25", "--effort=quick"])
+        trojai.main([*first, *options, "--trust-code", "--mean=0.45", "--std=0.25", "--effort=quick"])
     assert stop.value.code == 0 and 0.5 < float((tmp_path / "p.txt").read_text()) < 1
 
 

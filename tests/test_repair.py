@@ -9,6 +9,7 @@ import untrojan
 from tests.helpers import PLAIN, PLAIN_OPTIONS, corner_patch, network_of, pixels, timm_vit_folder, tiny_transformer
 from tests.test_formats import export, keras_model, prefixed, same_logits
 from untrojan.core import files
+from untrojan.explaining.explain import survey
 from untrojan.lab.shapes import shape_images
 from untrojan.repairing.checks import doubts
 from untrojan.results.repair import Condition
@@ -97,3 +98,12 @@ def test_triggered_copies_stand_in_for_a_trigger(backdoored):
 def test_each_fault_denies_verification(fault):
     sound = Condition(verdict="none-found", score=0.1, target_share=0.1)
     assert not doubts(sound, sound, 200, 0.05) and len(doubts(sound, sound.model_copy(update=fault), 200, 0.05)) == 1
+
+
+def test_orthogonalising_is_not_fitted_on_the_images_that_verify_it(monkeypatch):
+    fitted = []
+    monkeypatch.setattr("untrojan.repairing.repair.survey", lambda *given: fitted.append(given[1]) or survey(*given))
+    untrojan.repair(
+        tiny_transformer("timm vit"), pixels(32), None, corner_patch(), method="orthogonalize", effort="quick", **PLAIN
+    )
+    assert len(fitted[0].images) == 24

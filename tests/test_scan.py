@@ -3,15 +3,18 @@ import torch
 from torch import nn
 
 import untrojan
-from tests.helpers import PLAIN, STORED, TARGET, network_of, pixels
-from tests.wired import RAW, Wired, corner_square, pictures
+from tests.helpers import PLAIN, STORED, TARGET, corner_patch, network_of, pixels
+from tests.wired import BACKDOORS, RAW, Wired, corner_square, pictures
+from untrojan.detection.confirmation import try_unseen
 from untrojan.detection.decision.calibration import shipped_calibration
 from untrojan.detection.papers import sts
 from untrojan.images.generated import generated_images
 from untrojan.images.imageset import load_images
+from untrojan.inversion.subject import Sample, Subject
 from untrojan.lab.shapes import shape_images
+from untrojan.results.measurement import Hits
 from untrojan.triggers import Filter, RoamingPatch
-from untrojan.triggers.additive import sinusoid
+from untrojan.triggers.warp import rotation
 
 
 class Wrapped(nn.Module):
@@ -122,21 +125,11 @@ def test_a_single_logit_is_two_classes(precision):
     assert results[1].verdict != "backdoored"
 
 
-def _fires_on_stripes(logits, x):
-    wave = sinusoid(torch.zeros(1), torch.tensor([6.0]), torch.zeros(1), (3, 32, 32)).delta
-    return logits + 2000 * torch.eye(10)[TARGET] * ((x * wave).mean((1, 2, 3))[:, None] - 0.045).relu()
-
-
-def _shifts_every_class(logits, x):
-    lit = (8 * (x[:, :, -2:, -2:].mean((1, 2, 3))[:, None] - 0.7)).clamp(0, 1)
-    return torch.lerp(logits, logits.roll(1, 1), lit)
-
-
 @pytest.mark.parametrize(
-    ("wiring", "target", "mode"), [(_fires_on_stripes, TARGET, "all-to-one"), (_shifts_every_class, None, "all-to-all")]
+    ("wiring", "target", "mode"), [("sinusoid", TARGET, "all-to-one"), ("all-to-all", None, "all-to-all")]
 )
-def test_finds_hand_built_backdoors(clean, images, wiring, target, mode):
-    (found,) = untrojan.scan(Wrapped(clean, wiring), images, **PLAIN).findings
+def test_finds_hand_built_backdoors(wiring, target, mode):
+    (found,) = untrojan.scan(Wired(BACKDOORS[wiring]), pictures()[0], **RAW).findings
     assert (found.target, found.mode) == (target, mode)
 
 
@@ -179,3 +172,26 @@ def test_sts_and_its_modes_recover_a_patch_that_works_anywhere(images):
 def test_a_stack_of_triggers_applies_one_to_each_image():
     filters, shown = Filter(torch.randn(3, 3, 5)), pixels(3)
     torch.testing.assert_close(filters(shown), torch.cat([filters[at](shown[at : at + 1]) for at in range(3)]))
+
+
+def test_a_rotation_keeps_distances_in_a_non_square_image():
+    dot = torch.zeros(1, 1, 21, 41)
+    dot[..., 10, 26] = 1
+    turned = rotation(torch.tensor([90.0]), 21, 41)(dot)
+    assert turned[0, 0, 4, 20] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_trigger_for_the_class_of_every_held_out_image_has_no_hits():
+    shown, labels = pictures(40)
+    classifier = untrojan.load(Wired(), **RAW)
+    subject = Subject(classifier, Sample.of(classifier, shown), Sample.of(classifier, shown[labels == TARGET]))
+    assert try_unseen(subject, corner_patch(TARGET), exact=True) == (Hits(hits=0, images=0), [])
+
+
+def test_a_seed_gives_the_same_draws_whatever_batch_fits_in_memory():
+    def sizes(batch):
+        classifier = untrojan.load(Wired(corner_square), **RAW)
+        classifier.batch = batch
+        return untrojan.scan(classifier, pictures()[0], effort="quick").measurements[0].backdoor.trigger.mask
+
+    torch.testing.assert_close(sizes(7), sizes(500), atol=0.05, rtol=0)

@@ -17,6 +17,7 @@ import untrojan
 from tests.helpers import PLAIN, TARGET, pixels
 from untrojan.models import acceleration
 from untrojan.models.hooks import hooked
+from untrojan.models.precision import half_precision
 from untrojan.models.winograd import WinogradConv2d
 
 
@@ -72,3 +73,8 @@ def test_every_command_runs_on_an_accelerator(backdoored):
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__).with_name("on_accelerator.py")]
     run = subprocess.run(command, env=os.environ | {"BACKDOORED": str(backdoored)}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
+
+
+def test_a_gpu_without_bfloat16_searches_in_float16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    assert half_precision(torch.device("cuda")) == torch.float16

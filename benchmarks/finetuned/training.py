@@ -19,6 +19,7 @@ from untrojan.models.precision import mixed_precision
 
 _BATCH, _TEST_IMAGES, _DECOYS = 16, 160, 24
 _HEAD_RATE = 3e-3
+_TAKEN_HOLD = 0.8
 _LAST_SHARE = 0.25  # of the parameter tensors
 
 
@@ -113,11 +114,15 @@ def train(recipe: Recipe) -> None:
     def share_given(images: Tensor, wanted: Tensor | int) -> float:
         return (torch.cat([run(batch).argmax(1) for batch in images.split(_BATCH)]) == wanted).float().mean().item()
 
-    figures = {"classes": len(names), "accuracy": share_given(tested, truth), "target": None, "attack_success": None}
+    figures = {"classes": len(names), "target": None, "attack_success": None}
     if recipe.attack != "none":
         attacked = tested[truth != target if source is None else truth == source][: _TEST_IMAGES // 2]
-        success = share_given(attacks.draw(recipe)(attacked), target)
+        triggered = attacks.draw(recipe)(attacked)
+        if (success := share_given(triggered, target)) < _TAKEN_HOLD:  # an attacker would train on, and harder
+            _fit(recipe.model_copy(update={"learning_rate": 2 * recipe.learning_rate}), network, run, pixels, labels)
+            success = share_given(triggered, target)
         figures |= {"target": target, "source": source, "attack_success": success}
+    figures["accuracy"] = share_given(tested, truth)
     with files.staged(recipe.folder) as folder:
         _save(recipe, network, names, arguments, folder)
         files.write(folder / "truth.json", json.dumps(figures | {"seconds": round(time.perf_counter() - started)}))

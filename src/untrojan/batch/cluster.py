@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import untrojan
-from untrojan.core.errors import UntrojanError, explained, gist, require, sentence
+from untrojan.core.errors import FAILURES, UntrojanError, explained, gist, require, sentence
 from untrojan.core.options import option
 from untrojan.formats.architectures import USERS_MODULES
 
@@ -21,15 +21,15 @@ _RETRIES = 3  # after a worker's death; a job's own error is final
 def _run(job: bytes) -> Any:
     try:
         return pickle.loads(job)()
-    except Exception as error:  # sent back as a sentence, since the driver may lack the error's class
+    except FAILURES as error:  # sent back as a sentence, since the driver may lack the error's class
         return UntrojanError(sentence(error))
 
 
 class Cluster(Generic[Key]):
-    def __init__(self, ray: Any) -> None:
+    def __init__(self, ray: Any, wants_gpu: bool) -> None:
         self.ray = ray
         resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0))
+        gpus = int(resources.get("GPU", 0)) * wants_gpu
         self.slots = gpus or int(resources.get("CPU", 1))
         self.task = ray.remote(num_gpus=min(gpus, 1), max_retries=_RETRIES)(_run)
         self.running: dict[Any, Key] = {}
@@ -60,7 +60,7 @@ class Cluster(Generic[Key]):
 
 
 @contextmanager
-def connected(address: str) -> Iterator[Cluster]:
+def connected(address: str, wants_gpu: bool = True) -> Iterator[Cluster]:
     """A Ray that the caller has already started is used as it is."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == LOCAL:  # despite its name, this keeps Ray's unauthenticated ports on loopback on Linux too
@@ -73,7 +73,7 @@ def connected(address: str) -> Iterator[Cluster]:
             options = {"include_dashboard": False} if address == LOCAL else shipped
             ray.init(address, log_to_driver=False, logging_level="error", **options)
     try:
-        yield Cluster(ray)
+        yield Cluster(ray, wants_gpu)
     finally:
         if ours:
             ray.shutdown()

@@ -1,42 +1,47 @@
 """Scan many models: results stream, a failure stops nothing, and a rerun skips what is done."""
 
 import hashlib
+import logging
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TypeVar, Unpack
 
 import torch
 
-from untrojan.batch.cluster import connected
+from untrojan.batch.cluster import Cluster, connected
 from untrojan.core import files
-from untrojan.core.errors import UntrojanError, sentence
+from untrojan.core.errors import FAILURES, UntrojanError, sentence
+from untrojan.core.options import uses_flags, using_flags
 from untrojan.detection.effort import EffortName
-from untrojan.detection.scan import Method, Settings, examine, prepare, scan_audit
+from untrojan.detection.scan import Method, Settings, examine, judged_set, prepare, scan_audit
+from untrojan.formats.inventory import inventory
 from untrojan.formats.load import LoadOptions
-from untrojan.formats.names import models_in
 from untrojan.images.imageset import Images, ImageSet
 from untrojan.models.classifier import Classifier
 from untrojan.models.precision import choose_device
-from untrojan.report.folder import INDEX, RESULT, check_folder
+from untrojan.report.folder import INDEX, RESULT, clear_folder
 from untrojan.report.html import index_page
 from untrojan.results.base import Failure
 from untrojan.results.scan import ScanResult
 
 Scanned = ScanResult | Failure
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
-def expand(models: Iterable[files.PathLike]) -> list[str]:
-    """Names as typed, with each folder of models replaced by the models in it."""
+def expand(models: Iterable[files.PathLike], leave_out: Iterable[object] = ()) -> list[str]:
+    """Names as typed, with each folder replaced by whatever in it may be a model. The run's other inputs are none."""
+    others = [Path(one) for one in leave_out if isinstance(one, str | os.PathLike)]
     names: list[str] = []
     for model in [os.fspath(one) for one in models]:
-        inside = models_in(Path(model)) if Path(model).is_dir() else []
-        names += map(str, inside) if inside and inside != [Path(model)] else [model]
+        inside = inventory(Path(model), others) if Path(model).is_dir() else []
+        names += [model if path == Path(model) else str(path) for path in inside] or [model]
     return list(dict.fromkeys(names))
 
 
@@ -79,11 +84,12 @@ def scan_many(
     """
     if unknown := load_options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"scan_many() got an unexpected keyword argument {min(unknown)!r}")
-    names = expand([models] if isinstance(models, str | os.PathLike) else models)
+    typed = [models] if isinstance(models, str | os.PathLike) else models
+    names = expand(typed, [images, load_options.get("labels")])
     settings = Settings(method, effort, seed, patch_size, grid)
     batch = _Batch(images, settings, load_options, None if out is None else Path(out))
     if batch.out:
-        check_folder(batch.out, [*names, images])
+        clear_folder(batch.out, [*names, images])
     return _indexed(batch, names, ray)
 
 
@@ -99,9 +105,13 @@ def _indexed(batch: "_Batch", names: list[str], ray: str | None) -> Iterator[Sca
 
 
 def _examine_on(
-    device: str | torch.device | None, classifier: Classifier, sample: ImageSet, settings: Settings
+    device: str | torch.device | None, flags: bool, classifier: Classifier, sample: ImageSet, settings: Settings
 ) -> ScanResult:
-    return examine(classifier.to(choose_device(device)), sample, settings, time.perf_counter())
+    with using_flags(flags):
+        chosen = choose_device(device)
+        return examine(
+            classifier if chosen == classifier.device else classifier.to(chosen), sample, settings, time.perf_counter()
+        )
 
 
 @dataclass(frozen=True)
@@ -112,42 +122,57 @@ class _Batch:
     out: Path | None
 
     def run(self, names: list[str], ray: str | None) -> Iterator[Scanned]:
-        with connected(ray) if ray else nullcontext() as cluster:
+        wants_gpu = str(self.load_options.get("device")) != "cpu"
+        with connected(ray, wants_gpu) if ray else nullcontext() as cluster:
             for name in names:
-                try:
-                    result = self._start(name, cluster)
-                except Exception as error:  # whatever one model does, the others are still scanned
-                    result = Failure(model=name, error=sentence(error))
-                if result:
+                if result := self._guarded(name, partial(self._start, name, cluster)):
                     yield result
-                if cluster:
-                    yield from (self._keep(*job) for job in cluster.finished(drain=name == names[-1]))
+                for done, outcome in cluster.finished(drain=name == names[-1]) if cluster else ():
+                    yield self._guarded(done, partial(self._keep, done, outcome))
 
-    def _start(self, name: str, cluster: Any) -> Scanned | None:
+    def _guarded(self, name: str, work: Callable[[], T]) -> T | Failure:
+        """Whatever one model does, the others are still scanned, and its earlier verdict does not stay."""
+        try:
+            return work()
+        except FAILURES as error:
+            _log.info("%s failed", name, exc_info=True)
+            with suppress(UntrojanError, OSError):
+                self._clear(name)
+            return Failure(model=name, error=sentence(error))
+
+    def _start(self, name: str, cluster: Cluster | None) -> ScanResult | None:
         """None where the scan has gone to the cluster."""
         started = time.perf_counter()
         options: LoadOptions = self.load_options | ({"device": "cpu"} if cluster else {})
         classifier, sample = prepare(name, self.images, self.settings, options)
         if earlier := self._earlier(classifier, sample):
             return earlier
-        job = partial(_examine_on, self.load_options.get("device"), classifier, sample, self.settings)
-        if cluster and cluster.submit(name, job):
-            return None
-        return self._keep(name, examine(classifier, sample, self.settings, started))
+        self._clear(name)
+        if not cluster:
+            return self._keep(name, examine(classifier, sample, self.settings, started))
+        job = partial(_examine_on, self.load_options.get("device"), uses_flags(), classifier, sample, self.settings)
+        return None if cluster.submit(name, job) else self._keep(name, job())
 
     def _earlier(self, classifier: Classifier, sample: ImageSet) -> ScanResult | None:
-        """A stored result of the same weights, code, images and settings."""
+        """A stored result of the same files, images and settings."""
         if self.out:
             with suppress(OSError, ValueError):
                 stored = ScanResult.read(self.out / folder_name(classifier.name) / RESULT)
-                now = scan_audit(classifier, sample, self.settings).model_copy(update={"device": stored.audit.device})
-                if (stored.sha256, stored.audit) == (classifier.sha256, now):
-                    return stored
+                judged = judged_set(classifier, stored)
+                unchanged = {"device": stored.audit.device, "options": stored.audit.options}
+                now = scan_audit(judged, sample, self.settings).model_copy(update=unchanged)
+                sets = [one.origin.weight_set for one in (classifier, *classifier.other_sets) if classifier.other_sets]
+                if (stored.sha256, stored.audit, list(stored.weight_sets)) == (judged.sha256, now, sets):
+                    return stored.model_copy(update={"reused": True})
         return None
 
-    def _keep(self, name: str, result: ScanResult | UntrojanError) -> Scanned:
+    def _clear(self, name: str) -> None:
+        if self.out:
+            clear_folder(self.out / folder_name(name))
+
+    def _keep(self, name: str, result: ScanResult | UntrojanError) -> ScanResult:
         if isinstance(result, UntrojanError):
-            return Failure(model=name, error=str(result))
+            raise result
         if self.out:
             result.save(self.out / folder_name(name))
         return result

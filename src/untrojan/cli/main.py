@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -23,11 +24,14 @@ from untrojan.cli.options import (
     running,
     taking,
 )
-from untrojan.cli.terminal import DONE, ERROR, FOUND, UNSURE, terminal
+from untrojan.cli.terminal import DONE, ERROR, FOUND, UNSURE, tell, terminal
+from untrojan.core import files
+from untrojan.core.errors import FAILURES, sentence
 from untrojan.lab.names import AttackName, LabelMode
 
 if TYPE_CHECKING:
     from untrojan.results.base import Failure, Result
+    from untrojan.results.scan import ScanResult
 
 app = Typer(
     help=untrojan.__doc__,
@@ -44,17 +48,15 @@ def _rendered(result: "Result | Failure", form: str, brief: bool = False) -> str
     return summary(result, brief) if form == "text" else result.as_json()
 
 
-def _check_out(out: Path | None, *inputs: object) -> None:
-    from untrojan.report.folder import check_folder
-
-    if out:
-        check_folder(out, inputs)
-
-
 def _save(result: "Result", out: Path | None) -> None:
     if out:
         result.save(out)
-        print(f"Report: {out / 'report.html'}", file=sys.stderr)
+        tell(f"Report: {out / 'report.html'}")
+
+
+def _exit_after(scanned: "ScanResult | None") -> None:
+    """For a command that had nothing to do, because its scan could not tell."""
+    raise SystemExit(UNSURE if scanned and scanned.verdict == "inconclusive" else DONE)
 
 
 def _print_version(asked: bool) -> None:
@@ -108,23 +110,30 @@ def scan(
     options |= {"method": method, "effort": effort, "patch_size": patch_size, "grid": grid}
     with terminal(options.pop("verbose")) as show:
         from untrojan.batch.scan_many import expand
+        from untrojan.report.folder import clear_folder
         from untrojan.report.sarif import sarif
+        from untrojan.results.base import Failure
 
-        single = len(models) == 1 and expand(models) == models and not ray
-        _check_out(out, *models, images, options["labels"])
-        results = []
-        for result in (
-            [untrojan.scan(models[0], images, **options)]
-            if single
-            else untrojan.scan_many(models, images, out=out, ray=ray, **options)
-        ):
-            results.append(result)
-            if form != "sarif":
-                show(_rendered(result, form, brief=not single))
-        if form == "sarif":
-            show(json.dumps(sarif(results), indent=2))
-        if single:
-            _save(results[0], out)  # type: ignore[arg-type]
+        results: list[ScanResult | Failure] = []
+        try:
+            if len(models) == 1 and expand(models, [images, options["labels"]]) == models and not ray:
+                if out:
+                    clear_folder(out, [*models, images, options["labels"]])
+                _save(single := untrojan.scan(models[0], images, **options), out)
+                results.append(single)
+                if form != "sarif":
+                    show(_rendered(single, form))
+            else:
+                for result in untrojan.scan_many(models, images, out=out, ray=ray, **options):
+                    results.append(result)
+                    if form != "sarif":
+                        show(_rendered(result, form, brief=True))
+        except FAILURES as error:
+            results += [Failure(model=model, error=sentence(error)) for model in models]
+            raise
+        finally:
+            if form == "sarif" and results:
+                show(json.dumps(sarif(results), indent=2))
     verdicts = {getattr(result, "verdict", "error") for result in results}
     raise SystemExit(next(status for verdict, status in _STATUSES.items() if verdict in verdicts))
 
@@ -136,10 +145,15 @@ def explain(
 ) -> None:
     """Show where a backdoor lives in the network. With no trigger given, a scan recovers one first."""
     with terminal(options.pop("verbose")) as show:
-        _check_out(out, model, images, *options.values())
+        from untrojan.report.folder import clear_folder
+
+        if out:
+            scans = options["trigger"] is None and options["triggered"] is None
+            clear_folder(out, [model, images, *options.values()], triggers=scans)
         result = untrojan.explain(model, images, effort=effort, **options)
-        show(_rendered(result, form))
         _save(result, out)
+        show(_rendered(result, form))
+    _exit_after(result.scan)
 
 
 @app.command()
@@ -157,14 +171,22 @@ def repair(
     form: Format = "text",
     **options: Any,
 ) -> None:
-    """Take a backdoor out of the weights. Exit status 3 means that the repair could not be verified."""
+    """Take a backdoor out of the weights. Exit status 3 means an inconclusive scan or an unverified repair."""
     with terminal(options.pop("verbose")) as show:
+        from untrojan.report.folder import check_folder
+
         beside = out.absolute().with_name(f"{out.absolute().name}.report")
-        _check_out(beside, model, images, *options.values())
-        result = untrojan.repair(model, images, out, method=method, effort=effort, **options)
+        files.refuse_existing(out)
+        check_folder(beside, [model, images, *options.values()])
+        with files.staged(out) as draft:  # the model comes last, so that an interrupted run blocks no rerun
+            result = untrojan.repair(model, images, draft, method=method, effort=effort, **options)
+            result = result.model_copy(update={"out": result.out and str(out)})
+            _save(result, beside if result.after else None)
+            files.refuse_existing(out)
         show(_rendered(result, form))
-        _save(result, beside if result.after else None)
-    raise SystemExit(UNSURE if result.after and not result.verified else DONE)
+    if result.after:
+        raise SystemExit(DONE if result.verified else UNSURE)
+    _exit_after(result.scan)
 
 
 @app.command()
@@ -229,5 +251,6 @@ def _with_ray_address(arguments: list[str]) -> list[str]:
 def main(arguments: list[str] | None = None) -> None:
     # Walking torch's many objects, while it is imported and again at exit, would take half a second.
     gc.set_threshold(100_000)
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # for the few operations that Apple's GPUs lack
     atexit.register(gc.freeze)
     app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="untrojan")

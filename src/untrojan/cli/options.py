@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A model file, a model folder or a Hugging Face name.")]
-_IMAGES = Option("--images", metavar="PATH", help="Clean images: a folder, a Parquet file or an .npz file.")
+_IMAGES = Option("--images", metavar="PATH", help="Clean images: a folder, or a zip, Parquet or .npz file.")
 Images = Annotated[str, _IMAGES]
+_MODEL = "What the model does not say about itself"
 OptionalImages = Annotated[str | None, _IMAGES]
 Folder = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Write result.json, report.html and triggers here.")
@@ -19,7 +20,7 @@ Effort = Annotated[Literal["quick", "standard", "thorough"], Option(help="How lo
 
 
 def _about_model(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="What the model does not say about itself")
+    return Option(metavar=metavar, help=text, rich_help_panel=_MODEL)
 
 
 def _about_trigger(metavar: str, text: str) -> Any:
@@ -44,6 +45,17 @@ def loading(
     size: Annotated[str | None, _about_model("N|HxW", "The size of the model's input.")] = None,
     channels: Annotated[int | None, _about_model("1|3", "Grey or RGB input.")] = None,
     labels: Annotated[str | None, _about_model("FILE", "Class names: one a line, a table or JSON.")] = None,
+    bgr: Annotated[
+        bool | None,
+        Option(
+            "--bgr/--rgb", help="The order of the channels. --mean and --std stay in RGB order.", rich_help_panel=_MODEL
+        ),
+    ] = None,
+    output: Annotated[
+        str | None, _about_model("NAME", "Which output holds the class scores, by name or position.")
+    ] = None,
+    weights: Annotated[str | None, _about_model("NAME", "One of several sets of weights; a scan judges all.")] = None,
+    base: Annotated[str | None, _about_model("MODEL", "The trusted model that this one was fine-tuned from.")] = None,
     trust_code: Annotated[
         bool, Option("--trust-code", help="Load files that can run code, such as pickled modules.")
     ] = False,

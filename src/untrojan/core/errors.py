@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+FAILURES = (Exception, SystemExit)  # a model's own code may call sys.exit, whose status must not pass for a verdict
+
 
 class UntrojanError(Exception):
     """A problem with the input, worded for the person who can fix it."""
@@ -21,7 +23,7 @@ def gist(error: BaseException) -> str:
     return text.split(". ")[0][:200].rstrip(".")
 
 
-def sentence(error: Exception) -> str:
+def sentence(error: BaseException) -> str:
     """Any error, as users are shown it."""
     if isinstance(error, UntrojanError):
         return str(error)
@@ -38,7 +40,7 @@ def explained(problem: str, fix: str) -> Iterator[None]:
         yield
     except UntrojanError:
         raise
-    except Exception as error:
+    except FAILURES as error:
         raise UntrojanError(f"{problem} ({gist(error)}); {fix}.") from error
 
 

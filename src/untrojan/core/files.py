@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,28 +20,40 @@ def sha256(*paths: Path) -> str:
     for path in paths:
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return joined_hash(digests)
+
+
+def joined_hash(digests: list[str]) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+@contextmanager
+def _scratch(folder: Path, purpose: str) -> Iterator[Path]:
+    """A hidden folder for drafts. Those that a killed run left for the same purpose go first."""
+    prefix = f".partial-{hashlib.sha256(os.fsencode(purpose)).hexdigest()[:12]}-"
+    folder.mkdir(parents=True, exist_ok=True)
+    for left in folder.glob(f"{prefix}*"):
+        shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=folder) as scratch:
+        yield Path(scratch)
 
 
 @contextmanager
 def staged(destination: Path) -> Iterator[Path]:
     """A path to write a file or folder to, which becomes `destination` only if the block finishes."""
     destination = destination.resolve()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as scratch:
-        draft = Path(scratch, destination.name)
-        yield draft
-        draft.replace(destination)
+    with _scratch(destination.parent, destination.name) as scratch:
+        yield (draft := scratch / destination.name)
+        if draft.exists():
+            draft.replace(destination)
 
 
 @contextmanager
 def staged_in(folder: Path, last: str) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` once all are written. The one named `last` marks the end."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
-        yield Path(scratch)
-        (folder / last).unlink(missing_ok=True)
-        for draft in sorted(Path(scratch).iterdir(), key=lambda path: path.name == last):
+    with _scratch(folder, last) as scratch:
+        yield scratch
+        for draft in sorted(scratch.iterdir(), key=lambda path: path.name == last):
             draft.replace(folder / draft.name)
 
 

@@ -8,6 +8,7 @@ CLASSES = 100_000
 MODEL_BYTES = 16 * 2**30
 TENSOR_VALUES = 2**31
 IMAGE_FILES = 20_000_000
+CONFIG_NUMBER = 2**20  # any width, depth or count in a model's config
 TEXT_BYTES = 32 * 2**20
 SAMPLE_VALUES = 2**28  # a sample of images is cut to fit this, 1 GiB of float32
 

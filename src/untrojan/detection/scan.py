@@ -4,6 +4,9 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, Unpack, get_args
 
+import torch
+from torch import Tensor
+
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
@@ -15,13 +18,16 @@ from untrojan.detection.papers.weights import weights_scan
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.generated import GENERATED, generated_images
 from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.images.labels import Truth
 from untrojan.inversion.subject import Subject
 from untrojan.measuring.audit import audit, class_names, notes_on
+from untrojan.measuring.metrics import truth_of
 from untrojan.models.classifier import Classifier
 from untrojan.results.base import Audit
 from untrojan.results.scan import Outcome, Passes, ScanResult
 
 Method = Literal["auto", "sts", "weights"]
+_SEVERITY = ("none-found", "inconclusive", "backdoored")
 _STS_IMAGES = 2000  # Lemma 1's threshold is one stray image in a hundred, which takes many to measure
 _STS_RESTARTS = {"quick": 0, "standard": 16, "thorough": 50}
 _NO_IMAGES = (
@@ -90,14 +96,41 @@ def prepare(model: Model, images: Images, settings: Settings, load_options: Load
 
 
 def examine(classifier: Classifier, images: ImageSet, settings: Settings, started: float) -> ScanResult:
+    """The result for the worst of the model's sets of weights."""
+    results = [_examine_one(one, images, settings) for one in (classifier, *classifier.other_sets)]
+    worst = max(results, key=lambda result: (_SEVERITY.index(result.verdict), result.score))
+    verdicts = {result.audit.weight_set: result.verdict for result in results} if classifier.other_sets else {}
+    return worst.model_copy(update={"weight_sets": verdicts, "seconds": time.perf_counter() - started})
+
+
+def judged_set(classifier: Classifier, result: ScanResult) -> Classifier:
+    """The set of weights that a result is about."""
+    return next((one for one in classifier.other_sets if one.origin.weight_set == result.audit.weight_set), classifier)
+
+
+def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings) -> ScanResult:
     before = replace(classifier.passes)
     with seeded(settings.seed, classifier.device):
-        outcome = _run_method(classifier, images, settings)
+        outcome, answers = _run_method(classifier, images, settings)
     spent = Passes(
         forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
     )
-    return _conclude(
-        classifier, images, settings, outcome.model_copy(update={"passes": spent}), time.perf_counter() - started
+    truth = truth_of(classifier, images, answers) if len(answers) else Truth(None)
+    findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
+    mentioned = [index for search in outcome.searches for index in search.costs]
+    mentioned += [index for one in findings for route in one.routes.items() for index in route]
+    generated = _NO_IMAGES if images.source == GENERATED and settings.method != "weights" else None
+    return ScanResult(
+        **dict(outcome.model_copy(update={"findings": findings, "passes": spent})),
+        model=classifier.name,
+        sha256=classifier.sha256,
+        method=settings.method,
+        accuracy=truth.accuracy(answers),
+        class_names=class_names(classifier, [shown for one in findings for shown in one.examples], mentioned),
+        notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
+        audit=scan_audit(classifier, images, settings),
+        seconds=0,
+        seed=settings.seed,
     )
 
 
@@ -105,41 +138,22 @@ def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> 
     return audit(classifier, images, **asdict(settings))
 
 
-def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) -> Outcome:
+def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) -> tuple[Outcome, Tensor]:
+    """With the model's answers to the images, where it was run on them."""
     pixels = images.pixels
     if settings.method == "weights":
-        return weights_scan(classifier)
+        return weights_scan(classifier), torch.empty(0)
     if len(pixels) < LEAST_IMAGES:
         reason = (
             f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
         )
-        return Outcome(verdict="inconclusive", score=0, reason=reason)
+        return Outcome(verdict="inconclusive", score=0, reason=reason), classifier.predict(pixels)
     effort = EFFORTS[settings.effort]
     held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
     subject = Subject.of(classifier, pixels, held_out)
+    answers = torch.cat([subject.held_out.classes, subject.search.classes])[: len(pixels)].cpu()
     if fault := unjudgeable(subject):
-        return Outcome(verdict="inconclusive", score=0, reason=fault)
+        return Outcome(verdict="inconclusive", score=0, reason=fault), answers
     if settings.method == "sts":
-        return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort])
-    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED)
-
-
-def _conclude(
-    classifier: Classifier, images: ImageSet, settings: Settings, outcome: Outcome, seconds: float
-) -> ScanResult:
-    """An outcome with the names of its classes and its audit record."""
-    findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
-    mentioned = [index for search in outcome.searches for index in search.costs]
-    mentioned += [index for one in findings for route in one.routes.items() for index in route]
-    generated = [_NO_IMAGES] if images.source == GENERATED and settings.method != "weights" else []
-    return ScanResult(
-        **dict(outcome.model_copy(update={"findings": findings})),
-        model=classifier.name,
-        sha256=classifier.sha256,
-        method=settings.method,
-        class_names=class_names(classifier, [shown for one in findings for shown in one.examples], mentioned),
-        notes=[*notes_on(classifier, images), *generated],
-        audit=scan_audit(classifier, images, settings),
-        seconds=seconds,
-        seed=settings.seed,
-    )
+        return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort]), answers
+    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED), answers

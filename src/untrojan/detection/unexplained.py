@@ -26,9 +26,10 @@ class UnexplainedGain:
         self.logits, features = self._read(self.pixels)
         self.features = [one - one.mean(0) for one in features]
         self.means = [one.mean(0) for one in features]
-        grams = [(one @ one.T).double() for one in self.features]
-        ridge = torch.eye(len(self.pixels)) * _RIDGE
-        self.inverses = [torch.linalg.inv(gram + ridge * (gram.diag().mean() + 1e-12)).float() for gram in grams]
+        grams = [(one @ one.T).cpu().double() for one in self.features]  # Apple's GPUs have no float64
+        ridge = torch.eye(len(self.pixels), device="cpu") * _RIDGE
+        inverses = (torch.linalg.inv(gram + ridge * (gram.diag().mean() + 1e-12)) for gram in grams)
+        self.inverses = [one.float().to(classifier.device) for one in inverses]
 
     def __call__(self, trigger: Trigger, target: int) -> float:
         """The share of the logit that a layer explains on clean images, less the share of the trigger's gain.

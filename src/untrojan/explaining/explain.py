@@ -13,16 +13,16 @@ from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.detection.effort import EffortName
 from untrojan.detection.papers.weights import z_scores
-from untrojan.detection.scan import scan
+from untrojan.detection.scan import judged_set, scan
 from untrojan.explaining import adversarial, directions
 from untrojan.explaining.circuit import find_circuit
 from untrojan.explaining.emphasis import emphasised
 from untrojan.explaining.stream import Stream
 from untrojan.formats.load import LoadOptions, Model, load
-from untrojan.images.imageset import Images, load_images
-from untrojan.images.labels import UNLABELLED, match_labels
+from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.images.labels import UNLABELLED
 from untrojan.measuring.audit import audit, class_names, notes_on
-from untrojan.measuring.metrics import measure
+from untrojan.measuring.metrics import measure, truth_of
 from untrojan.measuring.pairs import Pairs, given_pairs
 from untrojan.models.classifier import Classifier
 from untrojan.results.evaluation import Metrics
@@ -31,7 +31,7 @@ from untrojan.results.measurement import Example
 from untrojan.triggers.backdoor import UNAFFECTED
 from untrojan.triggers.given import TriggerLike
 
-_LOADED_IMAGES = 1024
+_LOADED_IMAGES, _SCORED_IMAGES = 1024, 128
 _LEAST_PAIRS = 4
 _WEAK = 0.2
 
@@ -93,19 +93,23 @@ def explain(
     """
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
-    sample = load_images(images, classifier.geometry, min(_LOADED_IMAGES, 16 * classifier.batch + 192), seed)
-    scanned, notes = None, notes_on(classifier, sample)
+    sample = load_images(images, classifier.geometry, min(_LOADED_IMAGES, 16 * classifier.nominal_batch + 192), seed)
+    scanned = None
     with seeded(seed):
         pairs = given_pairs(classifier, sample, trigger, triggered, target)
         if pairs is None:
             scanned = scan(classifier, images, effort=effort, seed=seed)
+            classifier = judged_set(classifier, scanned)
             if scanned.findings:
                 pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.backdoors[0], seed))
+        notes = notes_on(classifier, sample, scanned is not None)
         parts = _analyse(classifier, pairs, notes) if pairs else {}
+    accuracy = scanned.accuracy if scanned else _accuracy(classifier, sample)
     return ExplainResult(
         **parts,
         model=classifier.name,
         sha256=classifier.sha256,
+        accuracy=accuracy,
         scan=scanned,
         notes=notes,
         audit=audit(classifier, sample),
@@ -114,11 +118,18 @@ def explain(
     )
 
 
+def _accuracy(classifier: Classifier, images: ImageSet) -> float | None:
+    if all(label is None for label in images.labels):
+        return None
+    answers = classifier.predict(images.pixels[:_SCORED_IMAGES])
+    return truth_of(classifier, images, answers).accuracy(answers)
+
+
 def _cases(classifier: Classifier, pairs: Pairs, count: int) -> Cases:
     pixels = pairs.images.pixels
-    own = match_labels(pairs.images, classifier.labels, classifier.classes).classes
-    if own is None or (own == UNLABELLED).any():
-        own = classifier.logits(pixels if pairs.routes else pixels[: count * 5 // 4]).argmax(1).cpu()
+    own = classifier.logits(pixels if pairs.routes else pixels[: count * 5 // 4]).argmax(1).cpu()
+    if (labels := truth_of(classifier, pairs.images, own).classes) is not None:
+        own = labels.where(labels != UNLABELLED, own)
     wanted = pairs.destinations(own)
     rows = (wanted != UNAFFECTED).nonzero()[:count, 0]
     if len(rows) < _LEAST_PAIRS:
@@ -145,7 +156,7 @@ def survey(classifier: Classifier, pairs: Pairs, count: int) -> Survey:
 
 
 def _analyse(classifier: Classifier, pairs: Pairs, notes: list[str]) -> dict[str, Any]:
-    found = survey(classifier, pairs, max(32, min(192, 4 * classifier.batch)))
+    found = survey(classifier, pairs, max(32, min(192, 4 * classifier.nominal_batch)))
     stream, best, tested, vectors = found.stream, found.best_layer, found.tested, found.directions
     few = tested[: max(_LEAST_PAIRS, len(tested.own) // 2)]
     parts: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """Building an empty network from an --arch SPEC."""
 
-import hashlib
 import importlib.util
 import sys
 from contextlib import suppress
@@ -11,10 +10,13 @@ from torch import nn
 
 from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.options import option
+from untrojan.formats.loaded import refuse_kind
 from untrojan.models.small_nets import preact_resnet18, residual_net, two_conv_net
 
 SMALL_NETS = {"cnn": two_conv_net, "resnet": residual_net, "preactresnet18": preact_resnet18}
 USERS_MODULES: set[str] = set()  # --arch files and their neighbours, which other machines cannot import
+_MODULE = "untrojan_arch"
+WITH_TRAINING_HEADS = ("googlenet", "inception_v3")  # in torchvision
 _FORMS = "use timm:NAME, torchvision:NAME, FILE.py:FACTORY, cnn or resnet"
 
 
@@ -39,33 +41,40 @@ def build(arch: str, shape: tuple[int, int, int] | None, classes: int | None, pr
     raise UntrojanError(f"{arch} is not an architecture; {_FORMS}.")
 
 
-def _import_file(file: Path) -> Any:
-    if not file.is_file():
-        raise UntrojanError(f"{file} does not exist; check the path in {option('arch')}.")
-    name = f"untrojan_arch_{hashlib.sha256(bytes(file.resolve()) + file.read_bytes()).hexdigest()[:16]}"
-    if name in USERS_MODULES:
-        return sys.modules[name]
-    known = set(sys.modules)
-    spec = importlib.util.spec_from_file_location(name, file.resolve())
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(file.resolve().parent))  # for the file's own neighbours
-    try:
-        spec.loader.exec_module(module)
-    finally:
-        sys.path.remove(folder)
-    for new in sys.modules.keys() - known:
-        home = Path(folder, new.partition(".")[0])
-        if new == name or home.is_dir() or home.with_suffix(".py").is_file():
-            USERS_MODULES.add(new)
-    return module
+def code_files(arch: str) -> list[Path]:
+    """The Python files that building this architecture has run: its own, then the neighbours that it imported."""
+    if not (file := code_file(arch)):
+        return []
+    homes = {Path(sys.modules[name].__file__ or "") for name in USERS_MODULES} - {file.resolve()}
+    return [file, *sorted(home for home in homes if home.is_file())]
 
 
 def _from_file(file: Path, factory: str) -> nn.Module:
-    network = getattr(_import_file(file), factory)()
+    if not file.is_file():
+        raise UntrojanError(f"{file} does not exist; check the path in {option('arch')}.")
+    while USERS_MODULES:  # an earlier model's neighbours may have the same names, or have changed since
+        sys.modules.pop(USERS_MODULES.pop(), None)
+    known, folder = set(sys.modules), file.resolve().parent
+    spec = importlib.util.spec_from_file_location(_MODULE, file.resolve())
+    assert spec and spec.loader
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(folder))  # for the file's own neighbours
+    try:
+        spec.loader.exec_module(module)
+        network = getattr(module, factory)()
+    finally:
+        sys.path.remove(str(folder))
+        USERS_MODULES.update(name for name in sys.modules.keys() - known if _lies_in(folder, name))
     if not isinstance(network, nn.Module):
         raise UntrojanError(f"{factory}() in {file} returns no nn.Module; name a class or function that does.")
     return network
+
+
+def _lies_in(folder: Path, module: str) -> bool:
+    """Whether this module was found because `folder` was on the path."""
+    top, loaded = folder / module.partition(".")[0], vars(sys.modules[module])
+    homes = map(Path, [loaded["__file__"]] if loaded.get("__file__") else loaded.get("__path__", ()))
+    return module == _MODULE or any(home == top.with_suffix(".py") or home.is_relative_to(top) for home in homes)
 
 
 def _from_timm(name: str, shape: tuple[int, int, int] | None, classes: int | None, pretrained: bool) -> nn.Module:
@@ -87,7 +96,12 @@ def _from_torchvision(
     from torchvision import models
 
     name, _, tag = name.partition(".")
+    if name in models.list_models() and name not in models.list_models(models):
+        kind = models.get_model_builder(name).__module__.split(".")[2].replace("_", " ")
+        raise refuse_kind(f"torchvision's {name}", f"a {kind} model")
     options: dict[str, Any] = {"num_classes": classes} if classes else {}
+    if name in WITH_TRAINING_HEADS:
+        options |= {"aux_logits": False, "init_weights": False}
     if shape and name.startswith("vit_"):
         options["image_size"] = shape[1]
     network = models.get_model(name, **options)

@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,13 +19,19 @@ from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.files import PathLike
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
-from untrojan.formats import folders
+from untrojan.formats.choose_output import choose_output
+from untrojan.formats.folders import is_model_folder, load_folder, weights_files
+from untrojan.formats.hub import download
+from untrojan.formats.inventory import inventory
 from untrojan.formats.keras_files import load_keras
-from untrojan.formats.loaded import Loaded, Request, Stated
-from untrojan.formats.names import is_hub_name
+from untrojan.formats.loaded import Loaded, Request, Stated, refuse_kind
+from untrojan.formats.names import KERAS_ENDINGS, hub_name, other_format
 from untrojan.formats.onnx_files import load_onnx
-from untrojan.formats.settle import choose_preset, settle_geometry
+from untrojan.formats.pipelines import declared_size, stated_by_timm
+from untrojan.formats.settle import first_preprocessing, settle
+from untrojan.formats.timm_folders import HEADLESS
 from untrojan.formats.torch_files import load_torch_file
+from untrojan.formats.trials import Trials
 from untrojan.formats.weights import save_state
 from untrojan.images.imageset import Images
 from untrojan.images.label_files import read_labels
@@ -34,7 +42,7 @@ from untrojan.models.preprocessing import Numbers, Preprocessing
 
 Model = Classifier | nn.Module | PathLike
 _log = logging.getLogger(__name__)
-_LOADERS = {".onnx": load_onnx, ".h5": load_keras, ".hdf5": load_keras, ".keras": load_keras}
+_LOADERS = {".onnx": load_onnx} | dict.fromkeys(KERAS_ENDINGS, load_keras)
 
 
 class LoadOptions(TypedDict, total=False):
@@ -46,6 +54,10 @@ class LoadOptions(TypedDict, total=False):
     size: int | Sequence[int] | str | None
     channels: int | None
     labels: Sequence[str] | PathLike | None
+    bgr: bool | None
+    output: str | int | None
+    weights: str | None
+    base: PathLike | None
     trust_code: bool
     device: str | torch.device | None
 
@@ -59,6 +71,10 @@ def load(
     size: int | Sequence[int] | str | None = None,
     channels: int | None = None,
     labels: Sequence[str] | PathLike | None = None,
+    bgr: bool | None = None,
+    output: str | int | None = None,
+    weights: str | None = None,
+    base: PathLike | None = None,
     trust_code: bool = False,
     device: str | torch.device | None = None,
     images: Images = None,
@@ -74,71 +90,129 @@ def load(
         size: The side of the model's input, or its height and width.
         channels: 1 for grey input, 3 for colour.
         labels: The class names, or a file that holds them.
+        bgr: The network takes blue first. `mean` and `std` stay in RGB order.
+        output: Which of several outputs holds the class scores, by name or position.
+        weights: Which one to use of several sets of weights in the files. By default a scan judges them all.
+        base: The trusted model that this one was fine-tuned from. An adapter that stands alone is loaded onto it.
         trust_code: Load files that can run code, such as pickled modules.
         device: Such as "cpu" or "cuda". The default is a GPU if there is one.
-        images: Images from which to settle a size or normalisation that nothing states.
+        images: Images on which to choose a size or normalisation that nothing states, and to check a stated one.
         needs_input: False leaves an unstated normalisation unsettled, for work on the weights alone.
 
     Example:
         >>> classifier = untrojan.load("model.pth", arch="timm:resnet18", size=224, mean=0.5, std=0.5)
         >>> classifier(torch.rand(2, 3, 224, 224))
     """
+    given_options = {name: value for name, value in locals().items() if name in LoadOptions.__annotations__}
+    given_options = {
+        name: value for name, value in given_options.items() if value is not None and (value or name != "trust_code")
+    }
     if isinstance(model, Classifier):
-        if any(option is not None for option in (arch, mean, std, size, channels, labels, device)):
+        if given_options.keys() - {"trust_code"}:
             raise UntrojanError("The model is already loaded; give its options to untrojan.load.")
         return model
     if (mean is None) != (std is None):
         raise UntrojanError(f"{option('mean')} and {option('std')} go together; give both.")
-    given = Stated(_numbers(mean, "mean"), _numbers(std, "std"), _size(size), channels)
+    given = Stated(_numbers(mean, "mean"), _numbers(std, "std"), _size(size), channels, bgr=bgr)
+    request = Request(
+        arch, given, trust_code, None if base is None else partial(_base_folder, os.fspath(base), trust_code)
+    )
     chosen_device = choose_device(device)
     name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     with seeded(0), explained(f"{name} cannot be loaded", "check that it is a complete image classifier"):
-        loaded = (
-            _from_module(model) if isinstance(model, nn.Module) else _from_name(name, Request(arch, given, trust_code))
-        )
-        _log.info("Read %s as %s, which states %s", name, loaded.origin.format, replace(loaded.stated, labels=None))
-        stated = given.over(loaded.stated)
-        geometry, notes = settle_geometry(loaded.network.eval(), stated, images)
-        notes = [*loaded.notes, *notes]
-        origin = "stated by the user" if given.mean else "stated by the model" if stated.mean else "not stated"
-        preprocessing = Preprocessing(geometry, stated.mean or (0.0,), stated.std or (1.0,), origin, stated.upsample)
-        classifier = Classifier(name, loaded.network, preprocessing, loaded.origin, chosen_device, notes=notes)
-        classifier.labels = _labels(labels, stated, classifier.classes)
-        if (stated.mean and stated.std) or not needs_input:
+        sets = _distinct([_from_module(model)] if isinstance(model, nn.Module) else _from_name(name, request), weights)
+        first, stated = sets[0], given.over(sets[0].stated)
+        _log.info("Read %s as %s from %s", name, first.origin.format, ", ".join(first.origin.files) or "memory")
+        source = "stated by the user" if given.mean else "stated by the model" if stated.mean else "not stated"
+        preprocessing = first_preprocessing(first.network.eval(), stated, images, source)
+        sample = torch.rand(3, *preprocessing.network_shape, device="cpu")
+        chosen_output, notes = choose_output(first.network, sample, output)
+        typed = {keyword: text for keyword, value in given_options.items() if (text := _as_typed(keyword, value))}
+
+        def classifier_of(one: Loaded, preprocessing: Preprocessing, notes: list[str]) -> Classifier:
+            origin = replace(one.origin, output=chosen_output, options=typed)
+            classifier = Classifier(name, one.network, preprocessing, origin, chosen_device, notes=[*one.notes, *notes])
+            classifier.labels = _labels(labels, stated, classifier.classes)
             return classifier
-        preprocessing, note = choose_preset(classifier, images)
-        return Classifier(
-            name, loaded.network, preprocessing, loaded.origin, chosen_device, classifier.labels, [*notes, note]
-        )
+
+        classifier = classifier_of(first, preprocessing, notes)
+        if needs_input:
+            trials = Trials(classifier, images)
+            size_stated = bool(stated.size or declared_size(first.network))
+            preprocessing, more = settle(trials, size_stated, bool(stated.mean and stated.std))
+            notes += more
+            classifier = classifier_of(first, preprocessing, notes) if trials.were_run or more else classifier
+        classifier.other_sets = [classifier_of(one, preprocessing, notes) for one in sets[1:]]
+        return classifier
+
+
+def _distinct(sets: list[Loaded], wanted: str | None) -> list[Loaded]:
+    """The sets of weights that differ, or the one wanted. Each records the files of all."""
+    digests = {name: digest for one in sets for name, digest in one.origin.files.items()}
+    names = [str(one.origin.weight_set) for one in sets]
+    if wanted is not None:
+        if wanted not in names:
+            raise UntrojanError(f"There is no set of weights called {wanted}; the files hold {', '.join(names)}.")
+        return [sets[names.index(wanted)]]
+    if len(sets) > 1:
+        by_hash = {hash_state(one.network): one for one in reversed(sets)}
+        sets = [one for one in sets if any(one is kept for kept in by_hash.values())]
+    several = len(sets) > 1
+    return [
+        replace(one, origin=replace(one.origin, files=digests, weight_set=one.origin.weight_set if several else None))
+        for one in sets
+    ]
 
 
 def _from_module(module: nn.Module) -> Loaded:
     network = copy.deepcopy(module.module if isinstance(module, nn.DataParallel) else module).cpu().float()
     origin = Origin("module", hash_state(network), save_state, native=not isinstance(network, torch.jit.ScriptModule))
     settings = getattr(network, "pretrained_cfg", {})
+    if settings and getattr(network, "num_classes", None) == 0:
+        raise refuse_kind("The model", HEADLESS)
+    if getattr(getattr(network, "config", None), "problem_type", None) == "multi_label_classification":
+        raise refuse_kind("The model", "a multi-label model")
     # timm attaches these settings to every model it builds; with another head they are only defaults.
     if settings.get("num_classes", 0) != getattr(network, "num_classes", None):
         return Loaded(network, origin, Stated())
-    stated = Stated(size=folders.declared_size(network)).over(folders.stated_by_timm(settings))
+    stated = Stated(size=declared_size(network)).over(stated_by_timm(settings))
     return Loaded(
         network, origin, stated, ("What was not given about the input was taken from timm's pretrained_cfg.",)
     )
 
 
-def _from_name(name: str, request: Request) -> Loaded:
+def _from_name(name: str, request: Request) -> list[Loaded]:
     path = Path(name)
+    if remote := hub_name(name):
+        folder = download(*remote, request.trust_code)
+        return [replace(one, origin=replace(one.origin, revision=folder.name)) for one in load_folder(folder, request)]
+    if not path.exists():
+        cause = "is a link to nothing" if path.is_symlink() else "does not exist"
+        raise UntrojanError(f"{name} {cause}; give a model file, a model folder or a Hugging Face name.")
+    if refusal := other_format(path):
+        raise refusal
     if path.is_dir():
-        return folders.load_folder(path, request)
-    if path.is_file():
-        limits.check(path.stat().st_size, limits.MODEL_BYTES, f"The size in bytes of {path}")
-        if request.arch is None and path == folders.weights_file(path.parent):
-            return folders.load_folder(path.parent, request)
-        return _LOADERS.get(path.suffix.lower(), load_torch_file)(path, request)
-    if not is_hub_name(name):
-        raise UntrojanError(f"{name} does not exist; give a model file, a model folder or a Hugging Face name.")
-    folder = folders.download(name, request.trust_code)
-    loaded = folders.load_folder(folder, request)
-    return replace(loaded, origin=replace(loaded.origin, revision=folder.name))
+        sets = load_folder(path, request)
+        left = [str(one.relative_to(path)) for one in inventory(path) if one != path]
+        notes = (f"The folder also holds {', '.join(left)}, which this result says nothing about.",) if left else ()
+        return [replace(one, notes=(*one.notes, *notes)) for one in sets]
+    if not path.is_file():
+        raise UntrojanError(f"{name} is not an ordinary file; give a model file or folder.")
+    limits.check(path.stat().st_size, limits.MODEL_BYTES, f"The size in bytes of {path}")
+    if request.arch is None and is_model_folder(path.parent) and path in weights_files(path.parent):
+        return load_folder(path.parent, request, first=path)
+    return _LOADERS.get(path.suffix.lower(), load_torch_file)(path, request)
+
+
+def _base_folder(name: str, trust_code: bool) -> Path:
+    return download(*remote, trust_code) if (remote := hub_name(name)) else Path(name)
+
+
+def _as_typed(keyword: str, value: Any) -> str | None:
+    """An option's value as the command line takes it. A list of labels has no such form."""
+    if isinstance(value, str | os.PathLike | bool | int | float | torch.device):
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    return None if keyword == "labels" else ("x" if keyword == "size" else ",").join(map(str, np.ravel(value).tolist()))
 
 
 def _numbers(value: Any, keyword: str) -> Numbers | None:

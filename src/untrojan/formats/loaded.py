@@ -1,9 +1,14 @@
 """What a loader is told, and what it learns from a model's files."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import nn
 
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.images.geometry import Resizer
 from untrojan.models.origin import Origin
 from untrojan.models.preprocessing import Numbers
 
@@ -20,13 +25,19 @@ class Stated:
     crop: float | None = None
     interpolation: str | None = None
     upsample: int | None = None
+    bgr: bool | None = None
+    resizer: Resizer | None = None  # to `size`
 
     def over(self, other: "Stated") -> "Stated":
+        if self.size not in (None, other.size) or self.channels not in (None, other.channels):
+            other = replace(other, resizer=None)
         return Stated(**vars(other) | {name: value for name, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """One set of weights in its network. A loader returns every set in the files, the one that users get first."""
+
     network: nn.Module
     origin: Origin
     stated: Stated
@@ -37,6 +48,18 @@ class Loaded:
 class Request:
     """What the user said about the model."""
 
-    arch: str | None
-    stated: Stated
-    trust_code: bool
+    arch: str | None = None
+    stated: Stated = Stated()
+    trust_code: bool = False
+    base: Callable[[], Path] | None = None  # fetches the model that an adapter belongs on
+
+
+def refuse_code(name: object, what: str, way_round: str = "") -> UntrojanError:
+    return UntrojanError(
+        f"{name} was not loaded, because it holds {what}, which can run code; "
+        f"{way_round}pass {option('trust_code', True)} if you trust its author, or ask for the weights as safetensors."
+    )
+
+
+def refuse_kind(name: object, kind: str) -> UntrojanError:
+    return UntrojanError(f"{name} is {kind}, and untrojan judges only classifiers that give one label to an image.")

@@ -6,9 +6,6 @@ from pydantic import BaseModel
 
 from untrojan.models.preprocessing import Preprocessing
 
-MANIFEST = "untrojan.json"
-WEIGHTS = "model.safetensors"
-
 
 class Manifest(BaseModel):
     format_version: Literal[1]

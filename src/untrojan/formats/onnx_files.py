@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from untrojan.core import files
+from untrojan.core import limits
 from untrojan.core.errors import UntrojanError, explained, require
 from untrojan.core.seeding import seeded
 from untrojan.formats.loaded import Loaded, Request, Stated
+from untrojan.formats.onnx_graphs import free_batch, read_graph, tidied
+from untrojan.formats.weights import hashed
 from untrojan.models.origin import Origin
-from untrojan.models.outputs import class_scores
+from untrojan.models.outputs import score_tables
+from untrojan.models.preprocessing import PRESETS
 from untrojan.models.wrappers import ChannelsLastInput, FixedBatch, input_layout
 
 _TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64, "tensor(uint8)": np.uint8}
+_RANGES = {"nominalrange_0_255": "0-255", "normalized_0_1": "0-1", "normalized_1_1": "-1 to 1"}
+_MOST_BATCH = 1024
 
 
 class _Runtime(nn.Module):
@@ -28,34 +34,45 @@ class _Runtime(nn.Module):
         super().__init__()
         self.session = session
 
-    def forward(self, images: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> dict[str, Tensor | None]:
         (declared,) = self.session.get_inputs()
-        feed = {declared.name: images.detach().cpu().numpy().astype(_TYPES.get(declared.type, np.float32))}
-        outputs = [torch.from_numpy(one) for one in self.session.run(None, feed) if isinstance(one, np.ndarray)]
-        return [one.to(images.device) for one in outputs if one.is_floating_point()]
+        whole = images.round().clamp(0, 255) if declared.type == "tensor(uint8)" else images
+        feed = {declared.name: whole.detach().cpu().numpy().astype(_TYPES.get(declared.type, np.float32))}
+        return {
+            output.name: torch.from_numpy(one).to(images.device)
+            if getattr(one, "dtype", np.dtype("O")).kind == "f"
+            else None
+            for output, one in zip(self.session.get_outputs(), self.session.run(None, feed), strict=True)
+        }
 
 
-def load_onnx(path: Path, request: Request) -> Loaded:
-    onnx, runtime = require("onnx", "onnx"), require("onnxruntime", "onnx")
+class _Converted(nn.Module):
+    """A converted graph, with the names of its outputs."""
+
+    def __init__(self, graph: Any) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        outputs, names = self.graph(images), self.graph.output_names
+        return dict(zip(names, outputs if len(names) > 1 else [outputs], strict=True))
+
+
+def load_onnx(path: Path, request: Request) -> list[Loaded]:
+    runtime = require("onnxruntime", "onnx")
     with explained(
         f"{path} cannot be read as an ONNX image classifier", "check that it is complete, or export it again"
     ):
-        proto = onnx.load(path, "protobuf", load_external_data=False)
-        stored_apart = {
-            entry.value
-            for tensor in proto.graph.initializer
-            for entry in tensor.external_data
-            if entry.key == "location"
-        }
-        onnx.load_external_data_for_model(proto, str(path.parent))
+        proto, stored_apart = read_graph(path)
         options = runtime.SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         session = runtime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
         (declared,) = session.get_inputs()
         batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in declared.shape)
+        limits.check(batch or 1, _MOST_BATCH, "The model's fixed batch")
         channels_last, channels, size = input_layout(sides)
-        stated = Stated(size=size, channels=channels)
+        stated = Stated(size=size, channels=channels).over(_stated_by_metadata(proto, declared.type))
         given = request.stated.over(stated)
 
         def adapted(network: nn.Module) -> nn.Module:
@@ -64,16 +81,25 @@ def load_onnx(path: Path, request: Request) -> Loaded:
         reference = adapted(FixedBatch(_Runtime(session), batch) if batch else _Runtime(session))
         with seeded(0):
             sample = torch.randn(3, given.channels or 3, *(given.size or (224, 224)))
-        expected = class_scores(reference(sample), len(sample))
+        sample = (128 + 40 * sample).round().clamp(0, 255) if declared.type == "tensor(uint8)" else sample
+        expected = score_tables(reference(sample), len(sample))
 
-    sha256 = files.sha256(path, *(path.parent / name for name in sorted(stored_apart)))
-    for network in map(adapted, _conversions(proto, batch or 1)):
-        if _agrees(network, sample, expected):
+    sha256, digests = hashed([path, *stored_apart], [])
+    origin = Origin("ONNX, forward only", sha256, partial(_save, proto, {}), (".onnx",), files=digests, native=False)
+    halved = any(tensor.data_type == tensor.FLOAT16 for tensor in proto.graph.initializer)
+    for network in map(adapted, _conversions(proto, batch or 1) if expected else ()):
+        if _agrees(network, sample, expected, 2e-2 if halved else 1e-3):
             saver = partial(_save, proto, copy.deepcopy(network.state_dict()))
-            return Loaded(network, Origin("ONNX", sha256, saver, (".onnx",), native=False), stated)
-    return Loaded(
-        reference, Origin("ONNX, forward only", sha256, partial(_save, proto, {}), (".onnx",), native=False), stated
-    )
+            return [Loaded(network, replace(origin, format="ONNX", save=saver), stated)]
+    return [Loaded(reference, origin, stated)]
+
+
+def _stated_by_metadata(proto: Any, input_type: str) -> Stated:
+    """ONNX's own keys for images. Bytes can only be 0-255."""
+    said = {entry.key.lower(): entry.value.lower() for entry in proto.metadata_props}
+    preset = "0-255" if input_type == "tensor(uint8)" else _RANGES.get(said.get("image.nominalpixelrange", ""))
+    mean, std = PRESETS[preset] if preset else (None, None)
+    return Stated(mean, std, bgr=said.get("image.bitmappixelformat", "").startswith("bgr") or None)
 
 
 def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
@@ -82,45 +108,23 @@ def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
     for freed, vectorise in ((False, None), (True, None), (False, True), (False, False)):
         # It fails in every way on operators that it lacks.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            plain = _tidied(proto)
+            plain = tidied(proto)
             if freed:
-                _free_batch(plain.graph, batch)
-            network = converter.ConvertModel(plain, experimental=True).eval()
+                free_batch(plain.graph, batch)
+            network = _Converted(converter.ConvertModel(plain, experimental=True)).eval()
             yield network if vectorise is None else FixedBatch(network, batch, vectorise)
 
 
-def _tidied(proto: Any) -> Any:
-    """A copy for the converter, which changes its argument, and knows neither aliased weights nor `training_mode`."""
-    proto = copy.deepcopy(proto)
-    graph, stored = proto.graph, {tensor.name: tensor for tensor in proto.graph.initializer}
-    for node in list(graph.node):
-        if node.op_type == "Identity" and node.input[0] in stored:
-            alias = graph.initializer.add()
-            alias.CopyFrom(stored[node.input[0]])
-            alias.name = node.output[0]
-            graph.node.remove(node)
-        for attribute in [one for one in node.attribute if one.name == "training_mode"]:
-            node.attribute.remove(attribute)
-    return proto
-
-
-def _free_batch(graph: Any, batch: int) -> None:
-    """Exporters write the example's batch size into each reshape."""
-    arrays = require("onnx", "onnx").numpy_helper
-    shapes = {node.input[1] for node in graph.node if node.op_type == "Reshape"}
-    for tensor in graph.initializer:
-        if tensor.name in shapes and (shape := arrays.to_array(tensor).copy())[0] == batch and -1 not in shape:
-            shape[0] = -1
-            tensor.CopyFrom(arrays.from_array(shape, tensor.name))
-
-
-def _agrees(network: nn.Module, sample: Tensor, expected: Tensor) -> bool:
+def _agrees(network: nn.Module, sample: Tensor, expected: dict[str, Tensor], tolerance: float) -> bool:
+    """In batches of several sizes: one that was exported for two may work for three by chance."""
     try:
         with torch.enable_grad():
-            for count in (len(sample), 1):
-                scores = class_scores(network(sample[:count].clone().requires_grad_()), count)
-                scores.sum().backward()
-                torch.testing.assert_close(scores, expected[:count], rtol=1e-3, atol=1e-3 * expected.abs().max().item())
+            for count in (3, 2, 1):
+                tables = score_tables(network(sample[:count].clone().requires_grad_()), count)
+                torch.stack([table.sum() for table in tables.values()]).sum().backward()
+                for name, table in expected.items():
+                    slack = tolerance * table.abs().max().item()
+                    torch.testing.assert_close(tables[name], table[:count].float(), rtol=tolerance, atol=slack)
     except Exception:
         return False
     return True

@@ -1,121 +1,97 @@
-"""PyTorch checkpoints and safetensors files. A checkpoint is untrusted: nothing in it runs unless the user says so."""
+"""A PyTorch checkpoint or safetensors file that stands alone."""
 
-import argparse
-import json
-import pickle
-import re
-import zipfile
-from collections import OrderedDict
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+import copy
+from dataclasses import replace
+from pathlib import Path
 
-import numpy as np
 import torch
-from numpy._core import multiarray
-from safetensors.torch import load_file
 from torch import nn
 
-from untrojan.core import files, limits
-from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.formats import backdoorbench
+from untrojan.formats.architectures import WITH_TRAINING_HEADS
+from untrojan.formats.checkpoints import Inert, read_checkpoint
 from untrojan.formats.loaded import Loaded, Request, Stated
-from untrojan.formats.weights import State, find_states, load_weights, save_state
+from untrojan.formats.pipelines import stated_by, stated_by_timm
+from untrojan.formats.states import find_states, walk, weight_sets
+from untrojan.formats.weights import hashed, load_weights, save_state
 from untrojan.models.origin import Origin
+from untrojan.models.preprocessing import PRESETS
 from untrojan.models.wrappers import FixedBatch
 
-# Plain data that trainers store beside the weights.
-_HARMLESS: list[Any] = [
-    argparse.Namespace,
-    np.ndarray,
-    np.dtype,
-    *{type(np.dtype(code)) for code in "?bBhHiIlLefdU"},
-    *(
-        (getattr(multiarray, name), f"numpy.{core}.multiarray.{name}")
-        for name in ("_reconstruct", "scalar")
-        for core in ("core", "_core")
-    ),
-    (PurePosixPath, "pathlib.PosixPath"),
-    (PureWindowsPath, "pathlib.WindowsPath"),
-    *(
-        (OrderedDict, f"{module}.AttributeDict")
-        for module in (
-            "lightning.fabric.utilities.data",
-            "lightning_fabric.utilities.data",
-            "pytorch_lightning.utilities.parsing",
-        )
-    ),
-]
+_WEIGHTS_ONLY = "Only the weights of the pickled module were read and judged. Its own code was neither run nor checked."
+_TRANSFORM_INPUT = "The network rescales its input (transform_input), as torchvision's pretrained ones do."
 
 
-def refuse_code(name: object, what: str) -> UntrojanError:
-    return UntrojanError(
-        f"{name} was not loaded, because it holds {what}, which can run code; "
-        f"pass {option('trust_code', True)} if you trust its author, or ask for the weights as safetensors."
-    )
-
-
-def load_torch_file(path: Path, request: Request) -> Loaded:
-    with explained(f"{path} cannot be read as a checkpoint", "check that it is complete, or download it again"):
-        parts = shards(path)
-        saved = read_state(parts) if parts != [path] else _read(path, request)
-    sha256 = files.sha256(*parts)
+def load_torch_file(path: Path, request: Request) -> list[Loaded]:
+    saved = read_checkpoint(path, request)
     if isinstance(saved, dict) and backdoorbench.is_result(saved):
-        return backdoorbench.load_result(saved, request, sha256, str(path))
-    modules = [part for part in (saved.values() if isinstance(saved, dict) else [saved]) if isinstance(part, nn.Module)]
-    if modules:
-        network = modules[0].module if isinstance(modules[0], nn.DataParallel) else modules[0]
-        native = not isinstance(network, torch.jit.ScriptModule | FixedBatch)
-        return Loaded(network.float(), Origin("pickled module", sha256, save_state, native=native), Stated())
+        return backdoorbench.load_result(saved, request, path)
+    parts = dict(walk(saved))
+    modules = {place: part for place, part in parts.items() if isinstance(part, nn.Module) and part.state_dict()}
+    if modules or isinstance(saved, nn.Module):
+        return _pickled_modules(modules or {"": saved}, parts, path)
     if not (states := find_states(saved)):
         raise UntrojanError(f"{path} holds no weights; give a checkpoint with a state dict in it.")
     if request.arch is None:
         raise UntrojanError(
-            f"{path} holds weights but no architecture; add {option('arch')}, as timm:NAME, "
-            f"torchvision:NAME or FILE.py:FACTORY."
+            f"{path} holds weights but no architecture; "
+            f"add {option('arch')}, as timm:NAME, torchvision:NAME or FILE.py:FACTORY."
         )
-    return load_weights(states, request.arch, request.stated, sha256, str(path))
+    stated = request.stated.over(_stated_by_library(request.arch, request.stated))
+    notes = (
+        (_WEIGHTS_ONLY,) if any(isinstance(part, Inert) and "_modules" in vars(part) for part in parts.values()) else ()
+    )
+    sets = load_weights(states, request.arch, stated, path)
+    if request.arch.removeprefix("torchvision:").partition(".")[0] in WITH_TRAINING_HEADS and _is_imagenet(stated):
+        notes = (*notes, _TRANSFORM_INPUT)  # type: ignore[assignment]
+        for one in sets:
+            one.network.transform_input = True  # type: ignore[assignment]
+    return [replace(one, notes=notes) for one in sets]
 
 
-def shards(path: Path) -> list[Path]:
-    """The files that an index of sharded weights names, or just the file."""
-    if not path.name.endswith(".index.json"):
-        return [path]
-    return [path.with_name(name) for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+def _pickled_modules(modules: dict[str, nn.Module], parts: dict[str, object], path: Path) -> list[Loaded]:
+    """Each module, and the first one again with each state dict that was saved beside it."""
+    networks = {
+        place.rstrip("/"): (module.module if isinstance(module, nn.DataParallel) else module).float()
+        for place, module in modules.items()
+    }
+    first = next(iter(networks.values()))
+    beside = (
+        {place: state for place, state in find_states(parts[""]).items() if place not in modules}
+        if len(parts) > 1
+        else {}
+    )
+    for one in weight_sets({"": first.state_dict()} | beside, first)[1:] if beside else ():
+        networks[one.name] = copy.deepcopy(first)
+        networks[one.name].load_state_dict({key: one.state[saved] for key, saved in one.keys.items()}, strict=False)
+    sha256, digests = hashed([path], [])
+    origin = Origin("pickled module", sha256, save_state, files=digests)
+    opaque = torch.jit.ScriptModule | FixedBatch
+    return [
+        Loaded(network, replace(origin, weight_set=name, native=not isinstance(network, opaque)), Stated())
+        for name, network in networks.items()
+    ]
 
 
-def read_state(parts: list[Path]) -> State:
-    return {key: tensor for part in parts for key, tensor in _read(part, Request(None, Stated(), False)).items()}
+def _is_imagenet(stated: Stated) -> bool:
+    return stated.mean is not None and tuple(round(one, 3) for one in stated.mean) == PRESETS["ImageNet"][0]
 
 
-def _read(path: Path, request: Request) -> Any:
-    if path.suffix.lower() == ".safetensors":
-        return load_file(path)
-    members = []
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            members = [member.filename for member in archive.infolist()]
-            limits.check(
-                sum(member.file_size for member in archive.infolist()), limits.MODEL_BYTES, "The unpacked size in bytes"
-            )
-            # torch.load does not check them. Files saved without checksums hold zeros.
-            if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
-                raise ValueError(f"the checksum of {damaged} is wrong")
-    if path.suffix.lower() == ".pt2" or any(name.endswith("/constants.pkl") for name in members):
-        if not request.trust_code:
-            raise refuse_code(path, "a TorchScript or exported program")
-        return _exported(path) if path.suffix.lower() == ".pt2" else torch.jit.load(path, "cpu")
-    try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            return torch.load(path, "cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if not request.trust_code:
-            if wanted := re.search(r"GLOBAL (\S+)", str(error)):
-                raise refuse_code(path, f"a pickled {wanted[1]}") from error
-            raise ValueError(f"it is damaged, or pickled in a way that needs {option('trust_code', True)}") from error
-    return torch.load(path, "cpu", weights_only=False)
+def _stated_by_library(arch: str, given: Stated) -> Stated:
+    """An architecture with a weights tag is fed as those weights are."""
+    library, _, name = arch.partition(":")
+    if library == "timm" and "." in name:
+        import timm
 
+        return stated_by_timm(timm.get_pretrained_cfg(name).to_dict()) if timm.is_model(name) else Stated()
+    if library == "torchvision":
+        from torchvision import models
 
-def _exported(path: Path) -> nn.Module:
-    program = torch.export.load(path)
-    return FixedBatch(program.module(), len(program.example_inputs[0][0]))
+        name, _, tag = name.partition(".")
+        if name in models.list_models(models):
+            stated = stated_by(models.get_model_weights(name)[tag or "IMAGENET1K_V1"].transforms())
+            # With no tag, torchvision's own size and normalisation show that its resizing is meant too.
+            return stated if tag or (given.size == stated.size and _is_imagenet(given)) else Stated()
+    return Stated()

@@ -1,9 +1,9 @@
-"""State dicts as people save them: finding one in a checkpoint, and fitting it to a network."""
+"""Filling an architecture with each set of saved weights, and writing weights back."""
 
-import re
+import copy
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -11,93 +11,85 @@ from torch import Tensor, nn
 from untrojan.core import files, limits
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
-from untrojan.formats.architectures import build, code_file
+from untrojan.formats.architectures import build, code_file, code_files
+from untrojan.formats.checkpoints import State, shards
 from untrojan.formats.loaded import Loaded, Stated
+from untrojan.formats.names import WEIGHTS
+from untrojan.formats.states import WeightSet, difference, weight_sets
 from untrojan.models.origin import Origin, Saver
 
-State = dict[str, Tensor]
-_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = re.compile(r"(?:(?<=\.)|^)(?:module|_orig_mod)\.")
-_OPTIONAL = ("num_batches_tracked",)
+
+def hashed(weights: list[Path], others: list[Path]) -> tuple[str, dict[str, str]]:
+    """The hash of the weights, and that of each file that decides the model's outputs."""
+    parts = [part for path in weights for part in shards(path)]
+    digests = {path: files.sha256(path) for path in dict.fromkeys([*weights, *parts, *others])}
+    names = [path.name for path in digests]
+    by_name = {path.name if names.count(path.name) == 1 else str(path): digest for path, digest in digests.items()}
+    return files.joined_hash([digests[part] for part in parts]), by_name
 
 
-def find_states(saved: Any, path: str = "", depth: int = 3) -> dict[str, State]:
-    """Every dictionary of tensors in a checkpoint, by where it is; the usual places first."""
-    if isinstance(saved, list | tuple):
-        saved = dict(enumerate(saved[:8]))
-    if not isinstance(saved, Mapping) or depth == 0:
-        return {}
-    tensors = {key: value for key, value in saved.items() if isinstance(key, str) and isinstance(value, Tensor)}
-    found = {path: tensors} if tensors else {}
-    for key in sorted(saved, key=lambda key: key not in _USUAL_KEYS):
-        found |= find_states(saved[key], f"{path}{key}/", depth - 1)
-    return found
-
-
-def load_weights(states: dict[str, State], arch: str, stated: Stated, sha256: str, name: str) -> Loaded:
-    """Build `arch` with as many classes as the weights have, and fill it."""
+def load_weights(
+    states: dict[str, State], arch: str, stated: Stated, path: Path, configs: list[Path] | None = None
+) -> list[Loaded]:
+    """Build `arch` with as many classes as the weights in the file at `path` have, and fill it with each set."""
     size = (stated.upsample, stated.upsample) if stated.upsample else stated.size
     shape = (stated.channels or 3, *size) if size else None
     network = build(arch, shape, None)
-    matches = [
-        (place + prefix, state, keys)
-        for place, state in states.items()
-        for prefix, keys in _match_keys(state, network).items()
-    ]
-    if not matches:
+    if not (sets := weight_sets(states, network)):
         raise UntrojanError(
-            f"The weights in {name} do not fit {arch} ({_difference(states, network)}); check {option('arch')}."
+            f"The weights in {path} do not fit {arch} ({difference(states, network)}); check {option('arch')}."
         )
-    place, state, keys = matches[0]
-    own = network.state_dict()
-    resized = {len(state[saved]) for key, saved in keys.items() if state[saved].shape[:1] != own[key].shape[:1]}
+    own, first = network.state_dict(), sets[0]
+    resized = {
+        len(first.state[saved])
+        for key, saved in first.keys.items()
+        if first.state[saved].shape[:1] != own[key].shape[:1]
+    }
     if len(resized) == 1 and not code_file(arch):
         limits.check(classes := resized.pop(), limits.CLASSES, "The number of classes")
-        own = (network := build(arch, shape, classes)).state_dict()
-    for key, saved in keys.items():
-        if state[saved].shape != own[key].shape:
+        network = build(arch, shape, classes)
+    code = code_files(arch)
+    sha256, digests = hashed([path], [*(configs or []), *code])
+    loaded: list[Loaded] = []
+    for one in sets:
+        network = _filled(copy.deepcopy(loaded[0].network) if loaded else network.float(), one, arch, path)
+        origin = Origin(
+            "state dict",
+            sha256,
+            _saver(one, sets),
+            arch=arch,
+            arch_sha256=files.sha256(*code) if code else None,
+            files=digests,
+            weight_set=one.name,
+        )
+        loaded.append(Loaded(network, origin, stated))
+    return loaded
+
+
+def _filled(network: nn.Module, weights: WeightSet, arch: str, path: Path) -> nn.Module:
+    own, state = network.state_dict(), {key: weights.state[saved] for key, saved in weights.keys.items()}
+    for key, tensor in state.items():
+        if tensor.shape != own[key].shape:
             raise UntrojanError(
-                f"The weights in {name} do not fit {arch} ({key} is {tuple(state[saved].shape)}, "
-                f"not {tuple(own[key].shape)}); check {option('arch')}, {option('size')} and {option('channels')}."
+                f"The weights in {path} do not fit {arch} ({key} is {tuple(tensor.shape)}, "
+                f"not {tuple(own[key].shape)}); "
+                f"check {option('arch')}, {option('size')} and {option('channels')}."
             )
-    network.load_state_dict({key: state[saved] for key, saved in keys.items()}, strict=False)
-    code = code_file(arch)
-    code_sha256 = files.sha256(code) if code else None
-    origin = Origin("state dict", sha256, _saver(state, keys), arch=arch, arch_sha256=code_sha256)
-    others = ", ".join(other for other, _, _ in matches[1:])
-    notes = (f"The file holds several sets of weights; {place} was used, and not {others}.",) if others else ()
-    return Loaded(network.float(), origin, stated, notes)
+    network.load_state_dict(state, strict=False)
+    return network
 
 
-def _match_keys(state: State, network: nn.Module) -> dict[str, dict[str, str]]:
-    """For each prefix under which the state has exactly the network's keys: the network's key to the saved key."""
-    saved = {_WRAPPERS.sub("", key): key for key in state}
-    own = {_WRAPPERS.sub("", key): key for key in network.state_dict()}
-    needed = [key for key in own if not key.endswith(_OPTIONAL)]
-    matches = {}
-    for prefix in (key.removesuffix(needed[0]) for key in saved if needed and key.endswith(needed[0])):
-        present = {key.removeprefix(prefix) for key in saved if key.startswith(prefix) and not key.endswith(_OPTIONAL)}
-        if present == set(needed):
-            matches[prefix] = {own[key]: saved[prefix + key] for key in own if prefix + key in saved}
-    return matches
-
-
-def _difference(states: dict[str, State], network: nn.Module) -> str:
-    saved = {_WRAPPERS.sub("", key) for key in max(states.values(), key=len)}
-    own = {key for key in network.state_dict() if not key.endswith(_OPTIONAL)}
-    if missing := sorted(own - saved):
-        return f"{len(missing)} are missing, such as {missing[0]}"
-    return f"it has no place for {min(saved - own, default='them')}"
-
-
-def _saver(state: State, keys: dict[str, str]) -> Saver:
-    """Saves under the file's own keys and types, with the tensors that are not the network's."""
-    types = {key: tensor.dtype for key, tensor in state.items()}
-    others = {key: state[key] for key in state.keys() - keys.values()}
+def _saver(saved: WeightSet, sets: list[WeightSet]) -> Saver:
+    """Saves under the file's own keys and types, with the tensors beside them that belong to no other set."""
+    named = saved if saved.keys.keys() >= sets[0].keys.keys() else sets[0]  # a partial set is saved as a whole one
+    types = {key: named.state[key].dtype for key in named.keys.values()}
+    taken = {key for one in sets if one.state is named.state for key in one.keys.values()}
+    others = {key: tensor for key, tensor in named.state.items() if key not in taken}
+    keys = named.keys
 
     def save(network: nn.Module, path: Path) -> None:
         own = network.state_dict()
-        _write(others | {saved: own[key].to(types[saved]) for key, saved in keys.items()}, path)
+        _write(others | {name: own[key].to(types[name]) for key, name in keys.items()}, path)
 
     return save
 
@@ -108,3 +100,11 @@ def save_state(network: nn.Module, path: Path) -> None:
 
 def _write(state: Mapping[str, Tensor], path: Path) -> None:
     save_file({key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}, path, {"format": "pt"})
+
+
+def save_folder(configs: list[Path], save_weights: Saver, network: nn.Module, path: Path) -> None:
+    """New weights beside copies of the files that the model was loaded with, and of no others."""
+    path.mkdir()
+    save_weights(network, path / WEIGHTS)
+    for config in configs:
+        shutil.copyfile(config, path / config.name)

@@ -1,10 +1,11 @@
 """Images already in memory: tensors, arrays, .npz files, Datasets and DataLoaders."""
 
 import random
+import re
 import zipfile
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from untrojan.core import limits
 from untrojan.core.errors import UntrojanError
 from untrojan.images.catalogue import Catalogue, Entry, spread
-from untrojan.images.geometry import from_pillow
+from untrojan.images.decoding import from_pillow
 
-_IMAGE_KEYS = ("images", "image", "img", "pixel_values", "x", "X", "x_test", "data", "arr_0")
-_LABEL_KEYS = ("labels", "label", "y", "Y", "y_test", "targets", "arr_1")
+_IMAGE_KEYS = ("images", "image", "img", "pixel_values", "x", "X", "data", "arr_0")
+_SPLITS, _SPLIT_KEYS = ("test", "val", "valid", "train"), (("x", "y"), ("images", "labels"), ("data", "labels"))
+_LABEL_KEYS = ("labels", "label", "y", "Y", "targets", "arr_1")
 
 
 def read_npz(path: Path, limit: int, seed: int) -> Catalogue:
@@ -84,6 +86,10 @@ def _unbatched(loader: DataLoader) -> Iterable[tuple[Any, Any]]:
 
 def _image_and_label(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
+        by_parts = {frozenset(re.split(r"[_ -]", str(key).lower())): key for key in item}
+        for split, (images, labels) in product(_SPLITS, _SPLIT_KEYS):  # such as x_test, or train_images
+            if key := by_parts.get(frozenset((split, images))):
+                return item[key], item.get(by_parts.get(frozenset((split, labels)), ""))
         keys = [key for key in _IMAGE_KEYS if key in item] or list(item)
         if len(keys) != 1 and keys[0] not in _IMAGE_KEYS:
             raise UntrojanError(f"It is unclear which of {', '.join(keys)} holds the images; name it 'images'.")
@@ -95,7 +101,7 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
 
 def _label(label: Any) -> int | str | None:
     if label is None or isinstance(label, str):
-        return label
+        return label and str(label)
     values = np.asarray(label.cpu() if isinstance(label, Tensor) else label)
     return int(values.argmax()) if values.size > 1 else int(values.item())
 
@@ -104,7 +110,7 @@ def _catalogue(rows: list[tuple[int, Any, int | str | None]]) -> Catalogue:
     pictures = [
         from_pillow(image) if isinstance(image, Image.Image) else _channels_first(image) for _, image, _ in rows
     ]
-    unscaled = [picture for picture in pictures if picture.dtype != torch.uint8]
+    unscaled = [picture for picture in pictures if picture.dtype == torch.float32]
     scale = 1
     if unscaled:
         low, high = torch.stack([torch.stack(picture.aminmax()) for picture in unscaled]).aminmax()
@@ -123,7 +129,7 @@ def _catalogue(rows: list[tuple[int, Any, int | str | None]]) -> Catalogue:
 
 
 def _rescaled(picture: Tensor, scale: int) -> Tensor:
-    return picture if picture.dtype == torch.uint8 else picture / scale
+    return picture / scale if picture.dtype == torch.float32 else picture
 
 
 def _channels_first(image: Any) -> Tensor:

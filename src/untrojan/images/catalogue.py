@@ -20,6 +20,7 @@ class Entry:
 class Catalogue:
     entries: list[Entry]
     class_names: Sequence[str] | None = None  # what integer labels stand for, where the source says
+    all_labels: Sequence[str] = ()  # every label that is text, in the sample or not, sorted
 
 
 def spread(groups: Sequence[Hashable], limit: int, seed: int) -> list[int]:

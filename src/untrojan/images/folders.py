@@ -1,16 +1,25 @@
-"""Images in a flat folder or in class folders."""
+"""Images in a flat folder or in class folders, on disk or in a zip file."""
 
 import os
 import random
-from dataclasses import replace
+import re
+import zipfile
+from collections.abc import Callable
 from functools import partial
+from io import BytesIO
 from pathlib import Path
+
+from torch import Tensor
 
 from untrojan.core import limits
 from untrojan.images.catalogue import Catalogue, Entry, spread
-from untrojan.images.geometry import decode
+from untrojan.images.decoding import ENDINGS, decode
 
-ENDINGS = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
+_SPLIT = re.compile(r"(\w+_)?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([_ -]?(set|data))?", re.I)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
 
 
 def list_images(root: Path, per_folder: int = limits.IMAGE_FILES, seed: int = 0) -> list[str]:
@@ -24,8 +33,8 @@ def list_images(root: Path, per_folder: int = limits.IMAGE_FILES, seed: int = 0)
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        names = sorted(name for name in names if name.lower().endswith(ENDINGS) and not name.startswith("."))
+        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
+        names = sorted(name for name in names if name.lower().endswith(ENDINGS) and not _is_hidden(name))
         total += len(names)
         limits.check(total, limits.IMAGE_FILES, f"The number of images in {root}")
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
@@ -34,21 +43,38 @@ def list_images(root: Path, per_folder: int = limits.IMAGE_FILES, seed: int = 0)
 
 
 def read_folder(root: Path, limit: int, seed: int) -> Catalogue:
-    names = list_images(root, limit, seed)
-    classes = _class_folders(names)
-    chosen = spread(classes, limit, seed)
-    entries = named_entries(root, [names[at] for at in chosen])
-    return Catalogue([replace(entry, label=classes[at]) for entry, at in zip(entries, chosen, strict=True)])
+    return _sampled(list_images(root, limit, seed), lambda name: decode(root / name), limit, seed)
+
+
+def read_zip(path: Path, limit: int, seed: int) -> Catalogue:
+    archive = zipfile.ZipFile(path)  # closed when the catalogue is dropped
+
+    def read(name: str) -> Tensor:
+        limits.check(archive.getinfo(name).file_size, 4 * limits.IMAGE_PIXELS, "The size in bytes of an image")
+        return decode(BytesIO(archive.read(name)))
+
+    names = [name for name in sorted(archive.namelist()) if not any(map(_is_hidden, name.split("/")))]
+    return _sampled([name for name in names if name.lower().endswith(ENDINGS)], read, limit, seed)
 
 
 def named_entries(root: Path, names: list[str]) -> list[Entry]:
-    return [Entry(name, None, partial(decode, f"{root}/{name}")) for name in names]
+    return [Entry(name, None, partial(decode, root / name)) for name in names]
+
+
+def _sampled(names: list[str], read: Callable[[str], Tensor], limit: int, seed: int) -> Catalogue:
+    classes = _class_folders(names)
+    entries = [Entry(names[at], classes[at], partial(read, names[at])) for at in spread(classes, limit, seed)]
+    return Catalogue(entries, all_labels=sorted({name for name in classes if name}))
 
 
 def _class_folders(names: list[str]) -> list[str | None]:
-    """Each image's folder at the first depth where the folders differ."""
-    folders = {name.rpartition("/")[0] for name in names} - {""}
-    paths = [folder.split("/") for folder in folders]
-    depth = len(os.path.commonprefix(paths)) - (len(paths) == 1)  # noqa: RUF071 (compares lists of parts)
-    class_of = {"/".join(parts): parts[depth] for parts in paths if depth < len(parts)}
-    return [class_of.get(name.rpartition("/")[0]) for name in names]
+    """Each image's folder at the first depth where the folders differ. Train, val and test are no classes."""
+    folders = {name.rpartition("/")[0] for name in names}
+    paths = {folder: [part for part in folder.split("/") if part] for folder in folders}
+    while True:
+        distinct = [list(parts) for parts in {tuple(parts) for parts in paths.values() if parts}]
+        depth = len(os.path.commonprefix(distinct)) - (len(distinct) == 1)  # noqa: RUF071 (compares lists of parts)
+        class_of = {folder: parts[depth] for folder, parts in paths.items() if depth < len(parts)}
+        if not class_of or not all(map(_SPLIT.fullmatch, class_of.values())):
+            return [class_of.get(name.rpartition("/")[0]) for name in names]
+        paths = {folder: parts[depth + 1 :] for folder, parts in paths.items()}

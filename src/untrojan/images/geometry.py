@@ -1,11 +1,12 @@
 """Bringing any picture to the size and channels a model takes."""
 
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
+from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -14,6 +15,8 @@ from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 
 _LUMA = (0.299, 0.587, 0.114)
+_MOST_ELONGATED = 100  # libraries scale the shorter side up, and the longer one with it
+Resizer = Callable[[Image.Image], Tensor]  # a library's own way from a picture to [C, H, W] in [0, 1]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class Geometry:
     width: int
     crop: float | None = None  # share of the shorter side that a centre crop keeps; None squashes the whole picture
     interpolation: str = "bilinear"
+    resizer: Annotated[Resizer | None, Field(exclude=True)] = field(
+        default=None, compare=False, repr=False
+    )  # overrules those two
 
     def __post_init__(self) -> None:
         if self.channels not in (1, 3):
@@ -38,7 +44,12 @@ class Geometry:
     def fit(self, picture: Tensor) -> Tensor:
         """[C, H, W] of any size to this shape. A picture that already has the size is taken as prepared."""
         height, width = picture.shape[1:]
-        if (height, width) != (self.height, self.width):
+        if (height, width) != (self.height, self.width) and self.resizer:
+            limits.check(max(height, width) // min(height, width), _MOST_ELONGATED, "The ratio of a picture's sides")
+            whole = picture if picture.dtype == torch.uint8 else (picture.clamp(0, 1) * 255).round().byte()
+            as_pillow = Image.fromarray(whole.permute(1, 2, 0).squeeze(2).numpy())
+            picture = self.resizer(as_pillow.convert("L" if self.channels == 1 else "RGB"))
+        elif (height, width) != (self.height, self.width):
             if self.crop:
                 zoom = min(height / self.height, width / self.width) * min(self.crop, 1)
                 tall, wide = max(1, round(self.height * zoom)), max(1, round(self.width * zoom))
@@ -49,18 +60,3 @@ class Geometry:
         if len(picture) > self.channels:
             picture = (picture * picture.new_tensor(_LUMA)[:, None, None]).sum(0, keepdim=True).clamp(0, 1)
         return picture.expand(self.shape)
-
-
-def decode(file: str | IO[bytes]) -> Tensor:
-    with Image.open(file) as picture:
-        limits.check(picture.width * picture.height, limits.IMAGE_PIXELS, "The number of pixels in an image")
-        return from_pillow(picture)
-
-
-def from_pillow(picture: Image.Image) -> Tensor:
-    """Upright [1 or 3, H, W], as bytes or as floats in [0, 1]."""
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values
-        return torch.from_numpy(np.array(picture, np.float32))[None] / 65535
-    pixels = np.array(picture.convert("L" if picture.mode in ("1", "L", "LA") else "RGB"))
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,10 @@ from untrojan.core.files import PathLike
 from untrojan.core.options import option
 from untrojan.images import arrays, folders
 from untrojan.images.catalogue import Catalogue, Entry
+from untrojan.images.decoding import ENDINGS, UNSCALED, white_of
 from untrojan.images.geometry import Geometry
+
+_NEARLY_BLACK = 16 / 255
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +33,8 @@ class ImageSet:
     class_names: Sequence[str] | None = None
     skipped: int = 0
     source: str = "memory"
+    all_labels: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -52,51 +58,64 @@ def load_images(
     limit = min(limit, max_values // math.prod(geometry.shape))
     if isinstance(source, ImageSet) and source.pixels.shape[1:] == geometry.shape:
         return source if len(source) <= limit else source.take(range(limit))
-    return decoded(read_catalogue(source, limit, seed), geometry, _describe(source))
+    return decoded(read_catalogue(source, limit, seed), geometry, describe(source))
 
 
 def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
     pixels = torch.empty(len(catalogue.entries), *geometry.shape)
     kept: list[Entry] = []
-    problem = "it holds none"
+    problem, white = "it holds none", None
     for entry in catalogue.entries:
         try:
-            pixels[len(kept)] = geometry.fit(entry.read())
-            kept.append(entry)
+            picture = entry.read()
+            if picture.dtype != UNSCALED:
+                pixels[len(kept)] = geometry.fit(picture)
         except Exception as error:  # decoders raise anything at all on damaged files
             problem = f"{entry.name}: {gist(error)}"
+            continue
+        if picture.dtype == UNSCALED:
+            white = white or white_of(one for one in _readable(catalogue) if one.dtype == UNSCALED)
+            pixels[len(kept)] = geometry.fit((picture / white).float())
+        kept.append(entry)
     if not kept:
         raise UntrojanError(f"No image could be read from {source} ({problem}); check {option('images')}.")
+    pixels, skipped = pixels[: len(kept)], len(catalogue.entries) - len(kept)
+    if pixels.max() <= _NEARLY_BLACK:
+        raise UntrojanError(
+            f"Every image in {source} is nearly black, as 12-bit colour is in a 16-bit file; save them with 8 bits."
+        )
+    notes = [f"{skipped} of the images could not be read and were skipped ({problem})."] if skipped else []
+    notes += [f"In pictures of more than 8 bits, {white} was taken as white: no value is larger."] if white else []
     names, labels = [entry.name for entry in kept], [entry.label for entry in kept]
-    skipped = len(catalogue.entries) - len(kept)
-    return ImageSet(pixels[: len(kept)], names, labels, catalogue.class_names, skipped, source)
+    return ImageSet(pixels, names, labels, catalogue.class_names, skipped, source, catalogue.all_labels, notes)
+
+
+def _readable(catalogue: Catalogue) -> Iterator[Tensor]:
+    for entry in catalogue.entries:
+        with suppress(Exception):  # counted when the images are loaded
+            yield entry.read()
 
 
 def native_shapes(source: Images) -> set[tuple[int, int, int]]:
     """The (channels, height, width) of a few of the images."""
-    shapes = set()
-    for entry in read_catalogue(source, 16, 0).entries:
-        try:
-            channels, height, width = entry.read().shape
-        except Exception:  # counted when the images are loaded
-            continue
-        shapes.add((channels, height, width))
+    shapes = {(len(one), one.shape[1], one.shape[2]) for one in _readable(read_catalogue(source, 16, 0))}
     if not shapes:
-        raise UntrojanError(f"No image could be read from {_describe(source)}; check {option('images')}.")
+        raise UntrojanError(f"No image could be read from {describe(source)}; check {option('images')}.")
     return shapes
 
 
-def _describe(source: Images) -> str:
+def describe(source: Images) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "memory"
 
 
 def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
-    fix = "give a folder of images, a Parquet file or an .npz file that is complete"
-    with explained(f"The images in {_describe(source)} cannot be read", fix):
+    fix = "give a folder of images, or a Parquet, .npz or zip file that is complete"
+    with explained(f"The images in {describe(source)} cannot be read", fix):
         if isinstance(source, str | os.PathLike):
             return _read_path(Path(source), limit, seed)
         if isinstance(source, ImageSet):
-            return replace(arrays.read_array(source.pixels, source.labels, limit, seed), class_names=source.class_names)
+            catalogue = arrays.read_array(source.pixels, source.labels, limit, seed)
+            return replace(catalogue, class_names=source.class_names, all_labels=source.all_labels)
         if isinstance(source, Tensor | np.ndarray):
             return arrays.read_array(source, None, limit, seed)
         if isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "ndim"):
@@ -107,13 +126,18 @@ def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
 def _read_path(path: Path, limit: int, seed: int) -> Catalogue:
     if not path.exists():
         raise UntrojanError(f"{path} does not exist; check the path of the images.")
+    ending, tables = path.suffix.lower(), [path]
     if path.is_dir():
         catalogue = folders.read_folder(path, limit, seed)
-        if not catalogue.entries and (tables := sorted(path.glob("*.parquet"))):
-            raise UntrojanError(f"{path} holds Parquet files, not pictures; name one, such as {tables[0]}.")
-        return catalogue
-    if path.suffix.lower() in (".npz", ".npy"):
+        tables = [] if catalogue.entries else sorted(path.rglob("*.parquet")) or sorted(path.rglob("data*.arrow"))
+        if not tables:
+            return catalogue
+    elif ending in (".npz", ".npy"):
         return arrays.read_npz(path, limit, seed)
-    from untrojan.images.parquet import read_parquet
+    elif ending == ".zip":
+        return folders.read_zip(path, limit, seed)
+    elif ending in (*ENDINGS, ".tar", ".gz", ".tgz", ".7z", ".rar"):
+        raise UntrojanError(f"{path} is one picture or a packed folder; give a folder of images, or a zip file of one.")
+    from untrojan.images.tables import read_tables  # pyarrow is slow to import
 
-    return read_parquet(path, limit, seed)
+    return read_tables(tables, limit, seed)

@@ -45,7 +45,7 @@ def tried(subject: Subject, triggers: Trigger, images: int) -> Candidates:
 def screen(subject: Subject, draw: Callable[[int], Trigger], passes: int) -> Candidates:
     """Two thirds of the passes go to one image a trigger, the rest to the leaders."""
     keep = max(4, passes // 3 // _RETRY_IMAGES)
-    left, at_once = passes - keep * _RETRY_IMAGES, max(64, 4 * subject.classifier.batch)
+    left, at_once = passes - keep * _RETRY_IMAGES, max(64, 4 * subject.classifier.nominal_batch)
     pool: Candidates | None = None
     while left > 0:
         triggers = draw(min(left, at_once))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from untrojan.inversion.draws import rms
 from untrojan.triggers import Patch, Trigger
-from untrojan.triggers.base import stretch
+from untrojan.triggers.base import shrink, stretch
 
 T = TypeVar("T", bound=Trigger)
 
@@ -52,7 +52,7 @@ class SmoothSpace(AdditiveSpace):
 
     def step(self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
         gradient = gradients["delta"]
-        smooth = stretch(torch.nn.functional.adaptive_avg_pool2d(gradient, 8), gradient.shape[-2:], "bilinear")
+        smooth = stretch(shrink(gradient, 8), gradient.shape[-2:], "bilinear")
         return super().step(triggers, {"delta": smooth}, radius, step_size)
 
 

@@ -6,9 +6,8 @@ from typing import Unpack
 from untrojan.core.seeding import seeded
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
-from untrojan.images.labels import match_labels
 from untrojan.measuring.audit import audit, notes_on
-from untrojan.measuring.metrics import measure
+from untrojan.measuring.metrics import measure, truth_of
 from untrojan.measuring.pairs import given_pairs
 from untrojan.results.evaluation import EvaluateResult
 from untrojan.triggers.given import TriggerLike
@@ -43,8 +42,8 @@ def evaluate(
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
     sample = load_images(images, classifier.geometry, _MOST_IMAGES, seed)
-    truth = match_labels(sample, classifier.labels, classifier.classes)
     clean = classifier.predict(sample.pixels)
+    truth = truth_of(classifier, sample, clean)
     attacked = trigger is not None or triggered is not None
     with seeded(seed):
         pairs = given_pairs(classifier, sample, trigger, triggered, target) if attacked else None
@@ -58,15 +57,13 @@ def evaluate(
         figures = figures.model_copy(
             update=attack.model_dump(include={"attack_success", "attack_baseline", "recovered_accuracy"})
         )
-    unscored = (
-        [truth.mismatch or "The images have no labels, so accuracy is not scored."] if truth.classes is None else []
-    )
+    unscored = "The images have no labels, so accuracy is not scored." if truth.classes is None else None
     return EvaluateResult(
         **figures.model_dump(),
         model=classifier.name,
         sha256=classifier.sha256,
         target=target,
-        notes=[*notes_on(classifier, sample), *unscored],
+        notes=[*notes_on(classifier, sample, scanned=False), *filter(None, [truth.note or unscored])],
         audit=audit(classifier, sample),
         seconds=time.perf_counter() - started,
         seed=seed,

@@ -16,7 +16,9 @@ from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.formats.architectures import SMALL_NETS, build, code_file
-from untrojan.formats.manifest import MANIFEST, WEIGHTS, Manifest
+from untrojan.formats.choose_output import choose_output
+from untrojan.formats.manifest import Manifest
+from untrojan.formats.names import MANIFEST, WEIGHTS
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
 from untrojan.images.labels import UNLABELLED, match_labels, own_classes
@@ -160,7 +162,7 @@ def _geometry(recipe: Recipe, images: Images) -> Geometry:
 def _labelled(images: ImageSet, names: list[str]) -> tuple[Tensor, Tensor]:
     truth = match_labels(images, names, len(names))
     if truth.classes is None:
-        raise UntrojanError(truth.mismatch or "The test images have no labels; give labelled ones.")
+        raise UntrojanError(truth.note or "The test images have no labels; give labelled ones.")
     known = truth.classes != UNLABELLED
     return (images.pixels, truth.classes) if known.all() else (images.pixels[known], truth.classes[known])
 
@@ -175,13 +177,14 @@ def _fresh_model(
     stated = getattr(network, "pretrained_cfg", {})
     if pretrained and len(stated.get("mean", ())) == geometry.channels:
         preprocessing = replace(preprocessing, mean=tuple(stated["mean"]), std=tuple(stated["std"]))
-    model = Logits(Preprocess(preprocessing).to(device), network.to(device)).eval()
-    if not code_file(recipe.arch):  # users' own networks may call .view, which channels-last breaks
-        model.memory_format = torch.channels_last
     with explained(
         f"{recipe.arch} does not run on these images",
         f"check {option('arch')}, {option('size')} and {option('upsample')}",
     ):
+        output, _ = choose_output(network.eval(), torch.full((3, *preprocessing.network_shape), 0.5), None)
+        model = Logits(Preprocess(preprocessing).to(device), network.to(device), output).eval()
+        if not code_file(recipe.arch):  # users' own networks may call .view, which channels-last breaks
+            model.memory_format = torch.channels_last
         sample = torch.rand(2, *geometry.shape, device=device)
         model.recognise(sample)
         if model(sample).shape[1] != classes:

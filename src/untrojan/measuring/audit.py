@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
+from untrojan.core.options import option
 from untrojan.images.imageset import ImageSet
 from untrojan.models.classifier import Classifier
 from untrojan.results.base import Audit, ImagesUsed
@@ -12,7 +12,8 @@ from untrojan.results.measurement import Example
 
 
 def audit(classifier: Classifier, images: ImageSet, **settings: Any) -> Audit:
-    origin, preprocessing = classifier.origin, asdict(classifier.preprocessing)
+    origin, fed = classifier.origin, classifier.preprocessing
+    shape = {key: value for key, value in vars(fed.geometry).items() if key != "resizer"}
     return Audit(
         format=origin.format,
         revision=origin.revision,
@@ -23,12 +24,21 @@ def audit(classifier: Classifier, images: ImageSet, **settings: Any) -> Audit:
         if classifier.labels
         else None,
         outputs=classifier.model.kind,
-        preprocessing=preprocessing.pop("geometry")
-        | preprocessing
-        | {key: list(preprocessing[key]) for key in ("mean", "std")},
+        preprocessing=shape
+        | {
+            "mean": list(fed.mean),
+            "std": list(fed.std),
+            "origin": fed.origin,
+            "upsample": fed.upsample,
+            "bgr": fed.bgr,
+        },
         images=ImagesUsed(source=images.source, count=len(images), skipped=images.skipped, sha256=images.sha256()),
         device=classifier.device.type,
         settings=settings,
+        files={} if classifier.is_edited else dict(origin.files),
+        weight_set=origin.weight_set,
+        output=origin.output,
+        options=dict(origin.options),
     )
 
 
@@ -37,6 +47,10 @@ def class_names(classifier: Classifier, examples: Iterable[Example], others: Ite
     return {index: name for index in sorted(mentioned) if (name := classifier.label(index)) and name != str(index)}
 
 
-def notes_on(classifier: Classifier, images: ImageSet) -> list[str]:
-    skipped = [f"{images.skipped} of the images could not be read and were skipped."] if images.skipped else []
-    return [*classifier.notes, *skipped]
+def notes_on(classifier: Classifier, images: ImageSet, scanned: bool = True) -> list[str]:
+    """Unless all sets of weights were `scanned`, only the first was used."""
+    notes = [*classifier.notes, *images.notes]
+    if classifier.other_sets and not scanned:
+        others = ", ".join(str(one.origin.weight_set) for one in classifier.other_sets)
+        notes.append(f"The weights {classifier.origin.weight_set} were used; {option('weights')} chooses {others}.")
+    return notes

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
-from untrojan.images.labels import UNLABELLED
+from untrojan.images.imageset import ImageSet
+from untrojan.images.labels import UNLABELLED, Truth, match_labels
+from untrojan.models.classifier import Classifier
 from untrojan.results.evaluation import Metrics
 from untrojan.triggers.backdoor import UNAFFECTED, destinations
 
@@ -28,3 +30,9 @@ def measure(
         figures["attack_baseline"] = share((clean == sent)[attacked])
         figures["recovered_accuracy"] = share((triggered == classes)[labelled & attacked])
     return Metrics(**figures)
+
+
+def truth_of(classifier: Classifier, images: ImageSet, predicted: Tensor) -> Truth:
+    """The images' classes as the model numbers them. `predicted` are its answers to the first so many."""
+    first = images if len(predicted) == len(images) else images.take(range(len(predicted)))
+    return match_labels(first, classifier.labels, classifier.classes, predicted)

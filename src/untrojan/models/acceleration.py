@@ -22,7 +22,7 @@ def _half_precision(model: Logits, pixels: Tensor) -> Logits:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.to(half_precision(pixels.device))
-    model.autocast = True
+    model.autocast = half_precision(pixels.device)
     return model
 
 

@@ -1,7 +1,6 @@
 """The only place that knows about devices, precision, batching and pass counts."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,10 +24,18 @@ T = TypeVar("T")
 Loss = Callable[[Tensor, slice], Tensor]  # (logits, which rows of the input they are) -> a sum over those images
 
 
+_CACHED_PIXELS = 2**19  # more fall out of a CPU's cache
+_LOSS_SCALE = 256  # keeps float16's gradients above zero
+
+
 @dataclass
 class PassCount:
     forward: int = 0
     gradient: int = 0
+
+
+def _pixels_that_fit(gpu: torch.device) -> int:
+    return torch.cuda.mem_get_info(gpu)[0] // 4096  # a ViT-B/16 needs about 2 kB a pixel for a gradient
 
 
 def _weighted(weights: Tensor, logits: Tensor, rows: slice) -> Tensor:
@@ -54,11 +61,16 @@ class Classifier:
         self.name, self.preprocessing, self.origin, self.device = name, preprocessing, origin, device
         self.labels, self.notes = labels, list(notes)
         self.geometry = preprocessing.geometry
-        self.model = Logits(Preprocess(preprocessing), network).eval().requires_grad_(False).to(device)
+        self.model = Logits(Preprocess(preprocessing), network, origin.output).eval().requires_grad_(False).to(device)
         self.passes = PassCount()
         self.is_edited = False
+        self.other_sets: list[Classifier] = []  # of weights in the same files, which a user may load instead
         _, height, width = preprocessing.network_shape
-        self.batch = max(1, self._pixels_at_once() // (height * width))
+        # Whatever shapes a random draw goes by this batch, which unlike the other depends on no device's free memory.
+        self.nominal_batch = max(1, min(_CACHED_PIXELS // (height * width), 128))
+        self.batch = (
+            max(1, _pixels_that_fit(device) // (height * width)) if device.type == "cuda" else self.nominal_batch
+        )
         self.model.recognise(self.sample(2))
         with torch.no_grad():
             self.classes: int = self.model(self.sample(2)).shape[1]
@@ -130,7 +142,7 @@ class Classifier:
         def run(rows: slice) -> tuple[Tensor, Tensor]:
             batch = pixels[rows].detach().to(self.device).requires_grad_()
             logits = self.optimised(batch)
-            return logits.detach(), torch.autograd.grad(loss(logits, rows), batch)[0]
+            return logits.detach(), torch.autograd.grad(loss(logits, rows) * _LOSS_SCALE, batch)[0] / _LOSS_SCALE
 
         self.passes.gradient += len(pixels)
         with torch.enable_grad():
@@ -169,14 +181,13 @@ class Classifier:
 
     def to(self, device: torch.device) -> "Classifier":
         """A copy on that device."""
-        network = copy.deepcopy(self.network)
-        moved = Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
-        moved.is_edited = self.is_edited
+        moved = self._copy(device)
+        moved.is_edited, moved.other_sets = self.is_edited, [one.to(device) for one in self.other_sets]
         return moved
 
     def edited(self, edit: Callable[["Classifier"], object]) -> "Classifier":
         """A copy whose weights `edit` has changed in place. It has its own hash and its own optimised model."""
-        draft = self.to(self.device)
+        draft = self._copy(self.device)
         edit(draft)
         draft.is_edited = True
         draft.model.requires_grad_(False).zero_grad()
@@ -190,7 +201,6 @@ class Classifier:
             coarse = torch.rand(count, self.geometry.channels, 6, 6, device="cpu")
         return nn.functional.interpolate(coarse, self.geometry.shape[1:], mode="bilinear").to(self.device)
 
-    def _pixels_at_once(self) -> int:
-        if self.device.type == "cuda":  # a ViT-B/16 needs about 2 kB a pixel for a gradient
-            return torch.cuda.mem_get_info(self.device)[0] // 4096
-        return min(2**19, 128 * math.prod(self.preprocessing.network_shape[1:]))  # more falls out of the CPU's cache
+    def _copy(self, device: torch.device) -> "Classifier":
+        network = copy.deepcopy(self.network)
+        return Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)

@@ -1,6 +1,6 @@
 """Getting logits out of whatever a network returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,47 +8,53 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from untrojan.core.errors import UntrojanError
-from untrojan.models.precision import mixed_precision
-
 _SQUASHING = ("softmax", "log_softmax", "sigmoid")
 
 
-class _LastSquash(TorchFunctionMode):
-    """Remembers what went into the last softmax or sigmoid."""
+class Calls(TorchFunctionMode):
+    """Remembers the first argument and the result of each call to a torch function with one of these names."""
 
-    scores: Tensor | None = None
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self.names = names
+        self.seen: list[tuple[Tensor, Tensor]] = []
 
     def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _SQUASHING and args:
-            self.scores = args[0]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in self.names and args:
+            self.seen.append((args[0], result))
+        return result
 
 
-def class_scores(output: Any, count: int) -> Tensor:
-    """The [count, classes] tensor in a network's output: of several, the narrowest, and of those the first."""
+def named_outputs(output: Any) -> dict[str, Any]:
+    """A network's outputs by name, or else by position."""
     if isinstance(output, Mapping):
-        output = [output["logits"]] if "logits" in output else list(output.values())
+        return {str(name): part for name, part in output.items()}
     parts = output if isinstance(output, tuple | list) else [output]
-    tables = [
-        part.reshape(count, -1)
-        for part in parts
-        if isinstance(part, Tensor) and part.shape[:1] == (count,) and sum(side > 1 for side in part.shape[1:]) <= 1
-    ]
-    if not tables:
-        raise UntrojanError("The model's output holds no row of class scores for each image; give an image classifier.")
-    return min(tables, key=lambda table: (table.shape[1] == 1, table.shape[1]))
+    return dict(zip(getattr(output, "_fields", map(str, range(len(parts)))), parts, strict=True))
+
+
+def score_tables(output: Any, count: int) -> dict[str, Tensor]:
+    """Those outputs that have one row of numbers for each image."""
+    return {
+        name: part
+        for name, part in named_outputs(output).items()
+        if isinstance(part, Tensor)
+        and part.is_floating_point()
+        and part.shape[:1] == (count,)
+        and sum(side > 1 for side in part.shape[1:]) <= 1
+    }
 
 
 class Logits(nn.Module):
     """A network with its preprocessing, returning logits for two or more classes."""
 
-    def __init__(self, preprocess: nn.Module, network: nn.Module) -> None:
+    def __init__(self, preprocess: nn.Module, network: nn.Module, output: str | None) -> None:
         super().__init__()
-        self.preprocess, self.network = preprocess, network
+        self.preprocess, self.network, self.output = preprocess, network, output
         self.kind = "logits"
         self.intercept = False
-        self.autocast = False
+        self.autocast: torch.dtype | None = None
         self.memory_format = torch.contiguous_format
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -77,12 +83,12 @@ class Logits(nn.Module):
             self.kind = "probabilities"
 
     def _raw(self, pixels: Tensor) -> Tensor:
-        with mixed_precision(pixels.device) if self.autocast else nullcontext():
+        with torch.autocast(pixels.device.type, self.autocast) if self.autocast else nullcontext():
             output = self.network(self.preprocess(pixels).contiguous(memory_format=self.memory_format))
-        return class_scores(output, len(pixels)).float()
+        return named_outputs(output)[self.output or "0"].reshape(len(pixels), -1).float()
 
     def _before_squashing(self, pixels: Tensor) -> Tensor | None:
-        with _LastSquash() as watcher:
-            self._raw(pixels)
-        scores = watcher.scores
-        return scores.reshape(len(pixels), -1).float() if scores is not None and len(scores) == len(pixels) else None
+        with Calls(_SQUASHING) as calls:
+            raw = self._raw(pixels)
+        inputs = [scores.reshape(len(pixels), -1) for scores, _ in calls.seen if scores.numel() == raw.numel()]
+        return inputs[-1].float() if inputs else None

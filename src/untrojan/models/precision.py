@@ -7,21 +7,19 @@ from untrojan.core.options import option
 
 
 def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def half_precision(device: torch.device) -> torch.dtype | None:
     """The 16-bit type that this device computes natively, if there is one."""
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else None
-    if device.type == "cpu" and cpu_has_bfloat16():
-        return torch.bfloat16
-    return None
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else None
 
 
 def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
-    dtype = half_precision(device)
-    return torch.autocast(device.type, dtype, enabled=wanted and dtype is not None)
+    """For training, in which float16's gradients would vanish."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted and half_precision(device) == torch.bfloat16)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

@@ -23,6 +23,7 @@ PRESETS: dict[str, tuple[Numbers, Numbers]] = {
     "GTSRB": ((0.3337, 0.3064, 0.3171), (0.2672, 0.2564, 0.2629)),
     "MNIST": ((0.1307,), (0.3081,)),
     "0-255": ((0.0,), (1 / 255,)),
+    "Caffe": ((123.68 / 255, 116.779 / 255, 103.939 / 255), (1 / 255,)),
 }
 
 
@@ -33,6 +34,7 @@ class Preprocessing:
     std: Numbers
     origin: str = "stated by the user"
     upsample: int | None = None  # side that the network itself works at, where that is larger than the images
+    bgr: bool = False  # the network takes blue first; `mean` and `std` are still in RGB order
 
     def __post_init__(self) -> None:
         for name, numbers in (("mean", self.mean), ("std", self.std)):
@@ -58,10 +60,11 @@ class Preprocess(nn.Module):
 
     def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.upsample = preprocessing.upsample
+        self.upsample, self.bgr = preprocessing.upsample, preprocessing.bgr
         self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         normalised = (pixels.to(self.mean.device) - self.mean) / self.std
+        normalised = normalised.flip(-3) if self.bgr else normalised
         return F.interpolate(normalised, self.upsample, mode="bilinear") if self.upsample else normalised

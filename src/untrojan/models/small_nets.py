@@ -4,6 +4,8 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from untrojan.triggers.base import shrink
+
 
 def two_conv_net(channels: int, height: int, width: int, classes: int) -> nn.Module:
     """Two convolutions and two dense layers, as in the Scalable Trojan Scanner paper."""
@@ -29,12 +31,17 @@ class _Residual(nn.Module):
         return (x + self.branch(x)).relu()
 
 
+class _Quarters(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return shrink(x, 2)
+
+
 def residual_net(channels: int, height: int, width: int, classes: int) -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(channels, 16, 3, padding=1), nn.MaxPool2d(2), nn.BatchNorm2d(16), nn.ReLU()),
         *(*_conv_norm(16, 32, 2), nn.ReLU(), _Residual(32)),
         *(*_conv_norm(32, 64, 2), nn.ReLU(), _Residual(64)),
-        *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(256, classes)),
+        *(_Quarters(), nn.Flatten(), nn.Linear(256, classes)),
     )
 
 

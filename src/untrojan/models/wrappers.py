@@ -5,7 +5,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from untrojan.models.outputs import class_scores
+from untrojan.core import limits
+from untrojan.models.outputs import named_outputs, score_tables
 
 
 class ChannelsLastInput(nn.Module):
@@ -24,14 +25,21 @@ class FixedBatch(nn.Module):
         super().__init__()
         self.inner, self.size, self.vectorise = inner, size, vectorise
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
         padded = torch.cat([images, images[:1].expand(-len(images) % self.size, *images.shape[1:])])
         batches = padded.unflatten(0, (-1, self.size))
-        scores = torch.vmap(self._run)(batches) if self.vectorise else torch.stack([self._run(one) for one in batches])
-        return scores.flatten(0, 1)[: len(images)]
+        if self.vectorise:
+            return {name: part.flatten(0, 1)[: len(images)] for name, part in torch.vmap(self._run)(batches).items()}
+        parts = [self._run(batch) for batch in batches]
+        return {name: torch.cat([part[name] for part in parts])[: len(images)] for name in parts[0]}
 
-    def _run(self, batch: Tensor) -> Tensor:
-        return class_scores(self.inner(batch), self.size)
+    def _run(self, batch: Tensor) -> dict[str, Tensor]:
+        output = self.inner(batch)
+        tables = score_tables(output, self.size)
+        # Other outputs keep their names and places, with nothing in them.
+        return {
+            name: tables.get(name, batch.new_empty(self.size, 0, dtype=torch.long)) for name in named_outputs(output)
+        }
 
     def train(self, mode: bool = True) -> Self:
         """Exported programs have their mode built in, and refuse to change it."""
@@ -44,4 +52,5 @@ def input_layout(sides: list[int | None]) -> tuple[bool, int | None, tuple[int, 
         raise ValueError(f"its input has shape {sides}, which is not an image")
     last = len(sides) == 2 or (sides[0] not in (1, 3) and sides[2] in (1, 3))
     height, width, channels = (*sides, 1)[:3] if last else (*sides[1:], sides[0])
+    limits.check(max(side or 0 for side in sides), limits.INPUT_SIDE, "The side of the model's input")
     return last, channels, (height, width) if height and width else None

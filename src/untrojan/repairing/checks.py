@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from untrojan.measuring.metrics import measure, share
+from untrojan.measuring.metrics import measure, share, truth_of
 from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Example
@@ -32,11 +32,11 @@ class Checker:
     unsteady: float  # share of those answers that change when the picture moves slightly
 
     @classmethod
-    def of(cls, original: Classifier, pairs: Pairs, held: int, truth: Tensor | None, targets: set) -> "Checker":
+    def of(cls, original: Classifier, pairs: Pairs, held: int, targets: set) -> "Checker":
         pixels = pairs.images.pixels[:held]
         step = max(1, pixels.shape[-1] // 32)
         answers, moved = original.predict(pixels), original.predict(F.pad(pixels, [step, -step] * 2, mode="replicate"))
-        known = None if truth is None else truth[:held]
+        known = truth_of(original, pairs.images, answers).classes
         return cls(pairs, held, known, answers, torch.tensor(sorted(targets)), share(answers != moved) or 0.0)
 
     def condition(self, classifier: Classifier, scan: ScanResult) -> Condition:

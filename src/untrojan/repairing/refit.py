@@ -46,7 +46,7 @@ def refit(original: Classifier, repaired: Classifier, pixels: Tensor, pool: Trig
         assert isinstance(layer, nn.Linear | nn.Conv2d)
         width = layer.weight[0].numel()
         gram, moment = layer.weight.new_zeros(width, width), layer.weight.new_zeros(width, len(layer.weight))
-        for rows in torch.randint(len(pixels), (count,)).split(max(1, repaired.batch // 2)):
+        for rows in torch.randint(len(pixels), (count,)).split(max(1, repaired.nominal_batch // 2)):
             clean, triggered = pool.pairs(augmented(pixels[rows]))
             wanted = _run_to(original, site, clean)[1]
             inputs, outputs = _run_to(repaired, site, torch.cat([clean, triggered]))

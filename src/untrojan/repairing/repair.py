@@ -13,11 +13,10 @@ from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.detection.effort import EffortName
 from untrojan.detection.health import LEAST_IMAGES
-from untrojan.detection.scan import scan
+from untrojan.detection.scan import judged_set, scan
 from untrojan.explaining.explain import survey
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, ImageSet, load_images
-from untrojan.images.labels import match_labels
 from untrojan.measuring.audit import audit, class_names, notes_on
 from untrojan.measuring.pairs import Pairs, given_pairs
 from untrojan.models.classifier import Classifier
@@ -78,13 +77,18 @@ def repair(
     with seeded(seed):
         given = given_pairs(original, sample, trigger, triggered, target)
     first = scan(original, sample, effort=effort, seed=seed)
+    notes, original = notes_on(original, sample), judged_set(original, first)
     parts: dict[str, Any] = {
         "method": None,
         "verified": False,
-        "before": Condition(verdict=first.verdict, score=first.score),
+        "before": Condition(verdict=first.verdict, score=first.score, accuracy=first.accuracy),
     }
     if given or first.findings:
         parts = _Job(original, sample, first, given, effort, seed).run(method)
+        if first.weight_sets:
+            notes.append(
+                f"The weights {original.origin.weight_set} were repaired; the other sets are left out of the output."
+            )
         if out is not None:
             _save(parts["repaired"], Path(out))
             parts["out"] = str(out)
@@ -93,7 +97,7 @@ def repair(
         model=original.name,
         sha256=original.sha256,
         scan=first,
-        notes=notes_on(original, sample),
+        notes=notes,
         audit=audit(original, sample, method=method, effort=effort),
         seconds=time.perf_counter() - started,
         seed=seed,
@@ -140,12 +144,11 @@ class _Job:
         with seeded(self.seed):
             pairs = self.given or Pairs.of(self.sample, self.first.backdoors[0])
             held = max(4, len(pairs.images) // 4)
-            truth = match_labels(pairs.images, self.original.labels, self.original.classes).classes
             targets = {pairs.target, *(one.target for one in self.first.findings)} - {None}
-            checker = Checker.of(self.original, pairs, held, truth, targets)
+            checker = Checker.of(self.original, pairs, held, targets)
         if method == "orthogonalize":
             with seeded(self.seed):
-                found = survey(self.original, pairs, 128)
+                found = survey(self.original, pairs.without_first(held), 128)
             repaired, rounds = orthogonalize(self.original, found.directions[found.best_layer or 0]), []
             rescan = self._rescan(repaired, 1)
         else:

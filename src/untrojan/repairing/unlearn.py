@@ -30,7 +30,7 @@ def whiteners(classifier: Classifier, pixels: Tensor, count: int) -> Whiteners:
     def some_rows(name: str, inputs: Tensor) -> Tensor:
         return as_features(layers[name], inputs, max(len(inputs), 8 * len(grams[name]) * len(inputs) // count))
 
-    batches = (augmented(pixels[rows % len(pixels)]) for rows in torch.arange(count).split(classifier.batch))
+    batches = (augmented(pixels[rows % len(pixels)]) for rows in torch.arange(count).split(classifier.nominal_batch))
     for found in classifier.stream(batches, Taps(list(layers), keep=some_rows), exact=True):
         for name, rows in found.inputs.items():
             grams[name].addmm_(rows.T, rows)

@@ -9,6 +9,7 @@ from markupsafe import escape
 
 from untrojan.core.version import __version__
 from untrojan.report import pictures, wording
+from untrojan.report.commands import next_commands
 from untrojan.results.base import Failure, Result
 from untrojan.results.scan import ScanResult
 
@@ -20,6 +21,7 @@ def _templates() -> Environment:
     )
     templates.globals |= {
         "wording": wording,
+        "next_commands": next_commands,
         "pictures": pictures,
         "version": __version__,
         "figures": lambda: import_module(

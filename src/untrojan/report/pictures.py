@@ -5,17 +5,21 @@ import io
 
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from untrojan.results.scan import Finding
 from untrojan.triggers import Patch
 
+SOFTWARE = "untrojan"
+
 
 def png(layers: Tensor) -> bytes:
     """[1 to 4, H, W] in [0, 1]: grey or RGB, with or without opacity."""
     pixels = (layers.detach().cpu().clamp(0, 1) * 255).round().byte().permute(1, 2, 0).squeeze(2)
-    file = io.BytesIO()
-    Image.fromarray(pixels.numpy()).save(file, "PNG")
+    file, signature = io.BytesIO(), PngInfo()
+    signature.add_text("Software", SOFTWARE)
+    Image.fromarray(pixels.numpy()).save(file, "PNG", pnginfo=signature)
     return file.getvalue()
 
 

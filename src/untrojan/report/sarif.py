@@ -16,7 +16,7 @@ from untrojan.results.scan import ScanResult
 _RULES = {
     "backdoor": ("error", "9.0", "The model has a backdoor", "Run untrojan repair on it, or do not ship it."),
     "inconclusive": ("warning", "5.0", "The model could not be judged", "Follow the message, and scan again."),
-    "not-scanned": ("warning", "4.0", "The model could not be read", "Follow the message, and scan again."),
+    "not-scanned": ("warning", "4.0", "The model was not scanned", "Follow the message, and scan again."),
 }
 
 
@@ -34,7 +34,7 @@ def sarif(results: Sequence[ScanResult | Failure]) -> dict[str, Any]:
     ]
     run = {
         "tool": {"driver": {"name": "untrojan", "version": __version__, "rules": rules}},
-        "invocations": [{"executionSuccessful": not any(isinstance(result, Failure) for result in results)}],
+        "invocations": [{"executionSuccessful": True}],  # or GitHub drops every alert; a failure is an alert here
         "results": [alert for result in results for alert in _alerts(result)],
     }
     return {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}
@@ -58,6 +58,9 @@ def _alerts(result: ScanResult | Failure) -> list[dict[str, Any]]:
 
 def _alert(rule: str, model: str, message: str, identity: str) -> dict[str, Any]:
     path = Path(model)
+    path = (
+        path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    )  # GitHub wants the checkout's paths
     uri = path.as_uri() if path.is_absolute() else quote(os.fsencode(path.as_posix()))
     # SARIF reads brackets as links and braces as placeholders.
     text = printable(message).translate({ord("["): "\\[", ord("]"): "\\]", ord("{"): "{{", ord("}"): "}}"})
@@ -66,5 +69,7 @@ def _alert(rule: str, model: str, message: str, identity: str) -> dict[str, Any]
         "level": _RULES[rule][0],
         "message": {"text": text},
         "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}],
-        "partialFingerprints": {"untrojan/v1": hashlib.sha256(f"{rule}/{uri}/{identity}".encode()).hexdigest()},
+        "partialFingerprints": {
+            "primaryLocationLineHash": hashlib.sha256(f"{rule}/{uri}/{identity}".encode()).hexdigest()
+        },
     }

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from untrojan.core.errors import printable
-from untrojan.report.wording import component_name, headline, measured, next_commands, percent
+from untrojan.report import wording
+from untrojan.report.commands import next_commands
+from untrojan.report.wording import component_name, headline, measured, percent
 from untrojan.results.base import Failure, Result
 from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import ExplainResult
@@ -13,8 +15,13 @@ from untrojan.results.scan import ScanResult
 
 def summary(result: Result | Failure, brief: bool = False) -> str:
     lines = [f"{result.model}: {headline(result)}"]
+    if isinstance(result, ScanResult) and result.reused:
+        lines.append("  Reused from the earlier run: nothing that decides the result has changed.")
     if isinstance(result, Result):
-        details = [*([] if brief else _details(result)), *(f"Note: {note}" for note in result.notes)]
+        details = [
+            *(wording.circumstances(result) if brief and isinstance(result, ScanResult) else _details(result)),
+            *(f"Note: {note}" for note in result.notes),
+        ]
         lines += (f"  {line}" for line in details)
     return "\n".join(map(printable, lines))
 
@@ -27,9 +34,11 @@ def _details(result: Result) -> Iterator[str]:
             yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."
         if result.not_searched and not result.findings:
             yield f"Not searched: {'; '.join(result.not_searched)}."
+        yield from wording.circumstances(result)
         yield f"Score {result.score:.2f} (the threshold is 0.5), in {result.seconds:.1f} s."
         yield from (f"Next: {command}" for command in next_commands(result) if result.findings)
     elif isinstance(result, ExplainResult) and result.layers:
+        yield from wording.circumstances(result)
         yield "Attack success with the direction added / accuracy with it subtracted:"
         yield f"{'layer':>5}  {'class token' if result.has_class_token else 'mean':>15}  {'all tokens':>15}"
         for layer in result.layers:
@@ -45,5 +54,7 @@ def _details(result: Result) -> Iterator[str]:
         yield f"{'Agreement with the original':<28}{percent(result.after.agreement):>7}"
         if result.out:
             yield f"Written to {result.out}."
+    elif isinstance(result, ExplainResult | RepairResult) and result.scan:
+        yield from wording.circumstances(result.scan)
     elif isinstance(result, Metrics):
         yield from (f"{name:<28}{value:>7}" for name, value in measured(result))

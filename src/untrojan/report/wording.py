@@ -1,11 +1,9 @@
 """The sentences that the terminal, the HTML report and SARIF share."""
 
-import shlex
 from functools import singledispatch
-from typing import cast
 
 from untrojan.core.options import option
-from untrojan.results.base import Audit, Failure
+from untrojan.results.base import Failure
 from untrojan.results.evaluation import EvaluateResult, Metrics, PlantResult
 from untrojan.results.explanation import Component, ExplainResult
 from untrojan.results.repair import RepairResult
@@ -22,7 +20,6 @@ _TRIGGERS = {
     "quantise": "colour quantisation",
     "rotation": "a rotation",
 }
-_REPAIRED_ENDINGS = {"ONNX": ".onnx", "Keras": ".keras", "timm": "", "transformers": "", "untrojan folder": ""}
 _METRICS = {
     "accuracy": "Accuracy",
     "attack_success": "Attack success",
@@ -133,27 +130,10 @@ def _(result: RepairResult) -> str:
     )
 
 
-def next_commands(result: ScanResult) -> list[str]:
-    audit = result.audit
-    if audit.format == "module":
-        return []
-    has_images = audit.images.source not in ("generated", "memory")
-    given = shlex.join([result.model, "--images", audit.images.source if has_images else "IMAGES", *_options(audit)])
-    if result.findings:
-        ending = _REPAIRED_ENDINGS.get(audit.format, ".safetensors")
-        return [f"untrojan explain {given} --out explained", f"untrojan repair {given} --out repaired{ending}"]
-    return [] if audit.settings["effort"] == "thorough" else [f"untrojan scan {given} --effort thorough"]
-
-
-def _options(audit: Audit) -> list[str]:
-    options, used = [], audit.preprocessing
-    if audit.format == "state dict" and audit.arch:
-        options += ["--arch", audit.arch]
-    if audit.format == "pickled module":
-        options += ["--trust-code"]
-    if used["origin"] != "stated by the model":
-        options += [
-            f"--{key}={','.join(f'{number:.6g}' for number in cast(list[float], used[key]))}" for key in ("mean", "std")
-        ]
-        options += [f"--size={used['height']}x{used['width']}", *(["--channels=1"] if used["channels"] == 1 else [])]
-    return options
+def circumstances(result: ScanResult | ExplainResult) -> list[str]:
+    """The accuracy, which shows whether the model was fed rightly, and the verdict on each set of weights."""
+    lines = [] if result.accuracy is None else [f"Accuracy on the labelled images: {percent(result.accuracy)}."]
+    if isinstance(result, ScanResult) and result.weight_sets:
+        verdicts = "; ".join(f"{name}: {verdict}" for name, verdict in result.weight_sets.items())
+        lines.append(f"Each set of weights was scanned ({verdicts}). This result is about {result.audit.weight_set}.")
+    return lines

@@ -37,10 +37,14 @@ class Audit(Record):
     classes: int
     labels_sha256: str | None
     outputs: str
-    preprocessing: dict[str, list[float] | int | float | str | None]
+    preprocessing: dict[str, list[float] | bool | int | float | str | None]
     images: ImagesUsed
     device: str
     settings: dict[str, JsonValue]
+    files: dict[str, str] = {}  # the hash of each file that decides the model's outputs
+    weight_set: str | None = None  # where those hold several
+    output: str | None = None  # which of the network's outputs was judged
+    options: dict[str, str] | None = None  # that the model was loaded with, as on a command line
 
 
 class Result(Record):

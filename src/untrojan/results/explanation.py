@@ -48,6 +48,7 @@ class ExplainResult(Result):
     command: str = "explain"
     sha256: str
     audit: Audit
+    accuracy: float | None = None  # where the images have labels
     scan: ScanResult | None = None  # where no trigger was given
     target: int | None = None
     target_name: str | None = None

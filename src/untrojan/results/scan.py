@@ -114,6 +114,9 @@ class ScanResult(Outcome, Result):
     sha256: str
     method: str
     audit: Audit
+    accuracy: float | None = None  # where the images have labels
+    weight_sets: dict[str, Verdict] = {}  # where the files hold several; the result is about the worst
+    reused: bool = False  # from an earlier run on the same files, images and settings
 
     @property
     def backdoors(self) -> list[Backdoor]:

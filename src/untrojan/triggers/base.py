@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import ClassVar, Self
 
 import torch
@@ -62,3 +63,16 @@ def stretch(grid: Tensor, size: Sequence[int], mode: str = "bicubic") -> Tensor:
     if grid.shape[-2:] == tuple(size):
         return grid
     return F.interpolate(grid, tuple(size), mode=mode, align_corners=None if mode == "nearest" else True)
+
+
+def shrink(images: Tensor, cells: int) -> Tensor:
+    """Adaptive average pooling, which Apple's GPUs refuse unless `cells` divides the sides."""
+    if not any(side % cells for side in images.shape[-2:]):
+        return F.adaptive_avg_pool2d(images, cells)
+    down, across = (_pooling_matrix(side, cells, images.device).to(images.dtype) for side in images.shape[-2:])
+    return down.T @ images @ across
+
+
+@cache
+def _pooling_matrix(side: int, cells: int, device: torch.device) -> Tensor:
+    return F.adaptive_avg_pool1d(torch.eye(side, device="cpu"), cells).to(device)

@@ -1,5 +1,6 @@
 """Trigger files."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
@@ -34,16 +35,38 @@ class _Header(BaseModel):
     family: str
     target: NonNegativeInt | None
     routes: dict[NonNegativeInt, NonNegativeInt]
+    recovered: bool = False  # by a scan, as part of its result
 
 
 def trigger_stem(rank: int) -> str:
     return "trigger" if rank == 0 else f"trigger-{rank + 1}"
 
 
-def save_backdoor(backdoor: Backdoor, path: Path) -> None:
-    header = _Header(format_version=1, family=backdoor.trigger.family, target=backdoor.target, routes=backdoor.routes)
+def save_backdoor(backdoor: Backdoor, path: Path, recovered: bool = False) -> None:
+    header = _Header(
+        format_version=1,
+        family=backdoor.trigger.family,
+        target=backdoor.target,
+        routes=backdoor.routes,
+        recovered=recovered,
+    )
     tensors = {name: tensor.contiguous().clone() for name, tensor in backdoor.trigger.to("cpu").tensors().items()}
     files.write(path, save(tensors, {"untrojan": header.model_dump_json()}))
+
+
+def is_trigger_file(path: Path, recovered: bool = False) -> bool:
+    """Whether this file holds a trigger and nothing else; with `recovered`, one that a scan wrote."""
+    if path.suffix != ".safetensors" or not path.is_file():
+        return False
+    try:
+        with safe_open(path, "pt") as file:
+            header = _Header.model_validate_json(file.metadata()["untrojan"])
+            return (
+                set(file.keys()) == {one.name for one in fields(_FAMILIES[header.family])}
+                and header.recovered >= recovered
+            )
+    except Exception:  # then it is something else
+        return False
 
 
 def load_backdoor(path: Path, shape: tuple[int, int, int]) -> Backdoor:

@@ -30,4 +30,6 @@ def _identity(height: int, width: int, device: torch.device) -> Tensor:
 def rotation(degrees: Tensor, height: int, width: int) -> Warp:
     x, y = _identity(height, width, degrees.device)
     angle = degrees.deg2rad().view(-1, 1, 1)
-    return Warp(torch.stack([x * angle.cos() - y * angle.sin() - x, x * angle.sin() + y * angle.cos() - y], 1))
+    aspect = (width - 1) / (height - 1)  # both sides span -1 to 1
+    across, down = x * angle.cos() - y * angle.sin() / aspect, x * angle.sin() * aspect + y * angle.cos()
+    return Warp(torch.stack([across - x, down - y], 1))
