@@ -1,11 +1,10 @@
 """The entry point of NIST's TrojAI evaluations: scan one model, and write one probability."""
 
 import re
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 import untrojan
 from untrojan.cli.options import Effort, loading, running, taking
@@ -31,13 +30,14 @@ _UNUSED = Option(
 def infer(
     model: Annotated[str, Option("--model_filepath")],
     result_file: Annotated[Path, Option("--result_filepath", help="Gets the probability of a backdoor.")],
+    mode: Annotated[Literal["infer"], Argument(help="The only mode that untrojan needs.")] = "infer",
     scratch: Annotated[Path | None, Option("--scratch_dirpath", help="Gets the report.")] = None,
     examples: Annotated[str | None, Option("--examples_dirpath")] = None,
     unused: Annotated[str | None, _UNUSED] = None,
     effort: Effort = "standard",
     **options: Any,
 ) -> None:
-    """TrojAI's models are pickled modules, which need --trust-code. The word `infer` may come first."""
+    """TrojAI's models are pickled modules, which need --trust-code."""
     with terminal(options.pop("verbose")) as show:
         files.refuse_overwrite([result_file], [model, examples, options["labels"]])
         if result_file.exists() and not re.fullmatch(rb"(0\.\d+\s*)?", result_file.read_bytes()):
@@ -52,5 +52,4 @@ def infer(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    app(arguments[arguments[:1] == ["infer"] :], prog_name="untrojan-trojai")
+    app(arguments, prog_name="untrojan-trojai")
