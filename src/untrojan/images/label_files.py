@@ -50,7 +50,8 @@ def _from_lines(text: str, classes: int) -> list[str]:
         rows = [[cell.strip() for cell in row] for row in table]
         rows = [row for row in rows if sum(map(bool, row)) > 1]  # titles and footnotes have one cell
         if len(rows) >= min(classes, len(lines) / 2) and len(lines) > 1:
-            first = next((at for at, row in enumerate(rows) if any(_number(cell) is not None for cell in row)), 1)
+            numbered = (at for at, row in enumerate(rows) if any(_number(cell) is not None for cell in row))
+            first = 1 if any(map(_NAME_HEADER.fullmatch, rows[0])) else next(numbered, 1)
             header = rows[first - 1] if first and len(rows) > classes else None
             if names := _from_table(header, rows[first:] if header else rows):
                 return names
