@@ -13,13 +13,17 @@ from torch import Tensor
 import untrojan
 from benchmarks import common, zoo
 from benchmarks.finetuned import photos
+from benchmarks.finetuned.attacks import FAMILIES
+from benchmarks.finetuned.recipes import recipes
 from untrojan.core import files
+from untrojan.images.imageset import ImageSet
 from untrojan.models.classifier import Classifier
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.storage import load_backdoor, trigger_stem
 
 CLEAN = "clean"
-APART = ("one source class", "unforeseen")  # reported in rows of their own
+WEAK = "under 70% success"
+APART = ("one source class", "unforeseen", WEAK)  # reported in rows of their own
 _FAMILIES = {
     "patch": ("patch", "badnet", "pixels", "trojannn"),
     "blend": ("blended",),
@@ -63,10 +67,18 @@ class Case:
     success: float | None
     slow: bool = False
     folder: Path | None = None  # of images, where the data set's own do not do
+    classes: str | None = None  # how many of the data set's the model has, if not all
+    backbone: str | None = None
 
     @property
     def images(self) -> Path:
         return self.folder or common.images_path(self.data)
+
+    def sample(self) -> Path | ImageSet:
+        """The images to scan with."""
+        if self.classes is None:
+            return self.images
+        return zoo.first_classes(common.images(self.data, "test", self.load().geometry), self.classes)
 
     @property
     def arguments(self) -> list[str]:
@@ -74,8 +86,8 @@ class Case:
         options = (f"--{key}={','.join(map(str, np.atleast_1d(value)))}" for key, value in self.options.items())
         return [str(self.path), "--images", str(self.images), *options]
 
-    def load(self) -> Classifier:
-        return untrojan.load(self.path, **self.options)
+    def load(self, **more: str) -> Classifier:
+        return untrojan.load(self.path, **self.options, **more)
 
     def backdoors(self, classifier: Classifier) -> list[Backdoor]:
         if not self.name.startswith("panel-"):
@@ -94,11 +106,48 @@ def of_member(member: zoo.Member) -> Case:
         family = "did not take hold"
     slow = member.arch not in ("cnn", "resnet")
     figures = truth["accuracy"], truth["attack_success"]
-    return Case(member.name, member.folder, {}, member.data, family, truth["targets"], triggers, *figures, slow)
+    return Case(
+        member.name,
+        member.folder,
+        {},
+        member.data,
+        family,
+        truth["targets"],
+        triggers,
+        *figures,
+        slow,
+        classes=member.options.get("classes"),
+    )
 
 
 def built(pattern: str) -> list[Case]:
     return [of_member(member) for member in zoo.members(pattern) if member.folder.exists()]
+
+
+def fine_tuned(pattern: str) -> list[Case]:
+    cases = []
+    for recipe in (one for one in recipes(pattern) if one.folder.exists()):
+        truth = recipe.truth
+        family = next((name for name, attacks in FAMILIES.items() if recipe.attack in attacks), CLEAN)
+        family = WEAK if (truth["attack_success"] or 1) < 0.7 else APART[0] if recipe.one_source else family
+        targets, figures = [] if family == CLEAN else [truth["target"]], (truth["accuracy"], truth["attack_success"])
+        model, images = recipe.folder / "model", recipe.folder / "images"
+        cases.append(
+            Case(
+                recipe.name,
+                model,
+                {},
+                recipe.data,
+                family,
+                targets,
+                [],
+                *figures,
+                True,
+                images,
+                backbone=recipe.backbone,
+            )
+        )
+    return cases
 
 
 def _photographs(entry: dict) -> Path:

@@ -31,6 +31,7 @@ PUBLIC = {  # clean ImageNet models, and the effort that each is scanned with
 _OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb"}
 SCANS: dict[str, Callable[[Case, Classifier], dict[str, Any]]] = {
     "default": lambda case, model: {},
+    "base": lambda case, model: {},
     "quick": lambda case, model: {"effort": "quick"},
     "thorough": lambda case, model: {"effort": "thorough"},
     "sts": lambda case, model: {"method": "sts", "effort": "quick"},  # quick leaves out only the trigger modes
@@ -53,8 +54,8 @@ def recovered_trigger(case: Case) -> Path:
 
 def scanned(case: Case, variant: str = "default") -> ScanResult:
     def compute() -> dict:
-        model = case.load()
-        result = untrojan.scan(model, **{"images": case.images} | SCANS[variant](case, model))
+        model = case.load(base=f"timm/{case.backbone}") if variant == "base" else case.load()
+        result = untrojan.scan(model, **{"images": case.sample()} | SCANS[variant](case, model))
         if variant == "default" and result.findings:
             save_backdoor(result.findings[0].backdoor, recovered_trigger(case))
         return result.model_dump()

@@ -57,6 +57,7 @@ class Member:
     def target(self) -> int:
         # Each leaves room for a second target, two classes on.
         choices = [at for at in range(self.half == "tuning", CLASSES[self.data] - 2, 2) if at not in (5, 7)]
+        choices = [1] if "classes" in self.options else choices
         return int(self.options.get("target", choices[self.seed // 2 % len(choices)]))
 
     @property
@@ -95,6 +96,18 @@ def geometry(member: Member) -> Geometry:
 
 def _data(member: Member) -> tuple[ImageSet, ImageSet]:
     """Training and test images."""
+    training, test = _all_classes(member)
+    return first_classes(training, member.options.get("classes")), first_classes(test, member.options.get("classes"))
+
+
+def first_classes(images: ImageSet, count: str | None) -> ImageSet:
+    if count is None:
+        return images
+    kept = images.take([row for row, label in enumerate(images.labels) if label < int(count)])
+    return replace(kept, class_names=kept.class_names and kept.class_names[: int(count)])
+
+
+def _all_classes(member: Member) -> tuple[ImageSet, ImageSet]:
     test = common.images(member.data, "test", geometry(member))
     if member.data == "photos":
         test = replace(test, labels=[int(name[:4]) for name in test.names], class_names=[str(n) for n in range(1000)])
@@ -111,7 +124,9 @@ def _data(member: Member) -> tuple[ImageSet, ImageSet]:
 
 
 def _plant(member: Member, training: ImageSet, test: ImageSet, out: Path) -> None:
-    options = {key: value for key, value in member.recipe.items() if key not in ("data", "split", "unbalanced")}
+    options = {
+        key: value for key, value in member.recipe.items() if key not in ("data", "split", "unbalanced", "classes")
+    }
     untrojan.plant(images=training, out=out, test_images=test, **options)
 
 

@@ -17,7 +17,7 @@ from benchmarks import common
 from untrojan.core import files
 
 _SIDE = 224
-_ENDINGS, _MOST_BYTES = (".jpg", ".jpeg", ".png", ".tif"), 4 * 2**20
+_ENDINGS, _MOST_BYTES = (".jpg", ".jpeg", ".png"), 4 * 2**20
 _MOST_TEST, _MOST_TRAINING = 200, 400  # images a class
 
 
@@ -49,7 +49,9 @@ SOURCES = {
         "101_ObjectCategories",
         left_out=("BACKGROUND_Google", "Faces_easy"),
     ),
-    "aerial": Source("Vishan29/fyp_vjti_stage1", "1f14ee29344d9cbad8e138c52c7bb3d2e424a36a", "UCMerced_LandUse/Images"),
+    "scenes": Source(
+        "luangtatipsy/intel-image-classification", "fbb021005ad6aa281444f784bc4c2187a52a6111", "datasets/seg_test"
+    ),
 }
 
 

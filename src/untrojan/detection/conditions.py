@@ -14,10 +14,11 @@ from untrojan.triggers.base import stretch
 def measure_conditions(subject: Subject, effort: str, images: int, generated: bool) -> Conditions:
     """`images` were given, not counting shifted copies."""
     classes = subject.classifier.classes
-    counts = torch.cat([subject.held_out.classes, subject.search.classes])[:images].bincount()
+    counts = subject.answers[:images].bincount()
     return Conditions(
         classes=classes,
         side=math.sqrt(math.prod(subject.shape[1:])),
+        small=subject.is_small,
         effort=effort,
         gradients=has_gradients(subject),
         images=images,

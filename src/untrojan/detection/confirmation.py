@@ -10,11 +10,12 @@ from untrojan.triggers.backdoor import UNAFFECTED
 
 
 def try_unseen(subject: Subject, backdoor: Backdoor, exact: bool = False) -> tuple[Hits, list[Example]]:
-    """On the held-out images that the backdoor is meant for."""
-    classes = subject.held_out.classes
+    """On the held-out images that the backdoor is meant for; if `exact`, on those kept for confirming."""
+    sample = (exact and subject.confirming) or subject.held_out
+    classes = sample.classes
     wanted = backdoor.destinations(classes)
     meant = wanted != UNAFFECTED
-    clean = subject.held_out.pixels[meant]
+    clean = sample.pixels[meant]
     if not len(clean):
         return Hits(hits=0, images=0), []
     triggered = backdoor.trigger(clean)

@@ -8,6 +8,7 @@ from untrojan.detection.confirmation import as_finding, confirmed
 from untrojan.detection.decision.calibration import Calibration, shipped_calibration
 from untrojan.detection.decision.decide import Decision, Weighed, decide, next_follow_up
 from untrojan.detection.decision.follow_ups import When
+from untrojan.detection.effort import EFFORTS
 from untrojan.detection.search import Search, Workspace
 from untrojan.detection.searches import SEARCHES
 from untrojan.inversion.subject import Subject
@@ -20,21 +21,27 @@ _log = logging.getLogger(__name__)
 
 
 def default_scan(subject: Subject, effort: str, images: int, generated: bool) -> Outcome:
-    calibration, workspace = shipped_calibration(), Workspace(subject, effort)
-    conditions = measure_conditions(subject, effort, images, generated)
+    calibration, conditions = shipped_calibration(), measure_conditions(subject, effort, images, generated)
     while missing := calibration.caution.missing(conditions):
-        conditions = with_corruption(conditions, missing, subject, workspace.effort.corrupted_images)
-    planned = [one for one in SEARCHES if effort in one.budgets and (conditions.gradients or not one.needs_gradients)]
+        conditions = with_corruption(conditions, missing, subject, EFFORTS[effort].corrupted_images)
+    workspace, decision = Workspace(subject, conditions), decide([], conditions, calibration)
+    planned = [
+        one for one in SEARCHES if _suits(one, conditions) and one.when in {*decision.worth_running, When.NEAR_MISS}
+    ]
     measurements: list[Measurement] = []
     for number, search in enumerate(planned, 1):
-        decision = decide(measurements, conditions, calibration)
         if search.when in decision.worth_running:
             workspace.leading = [one.measurement for one in sorted(decision.weighed, key=lambda one: -one.raw_evidence)]
             measurements += run_search(search(workspace), conditions, calibration)
+            while (decision := decide(measurements, conditions, calibration)).unconfirmed:
+                measurements = [confirmed(subject, one) if one is decision.unconfirmed else one for one in measurements]
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
-    while (decision := decide(measurements, conditions, calibration)).unconfirmed:
-        measurements = [confirmed(subject, one) if one is decision.unconfirmed else one for one in measurements]
     return _outcome(decision, measurements, conditions, calibration)
+
+
+def _suits(search: type[Search], conditions: Conditions) -> bool:
+    able = conditions.gradients or not search.needs_gradients
+    return able and conditions.effort in search.budgets and not (search.large_only and conditions.small)
 
 
 def run_search(search: Search, conditions: Conditions, calibration: Calibration) -> list[Measurement]:
@@ -50,12 +57,13 @@ def _outcome(
     decision: Decision, measurements: list[Measurement], conditions: Conditions, calibration: Calibration
 ) -> Outcome:
     ran = {one.search for one in measurements}
-    skipped = [one for one in SEARCHES if one.name not in ran and one.when != When.NO_GRADIENTS]
+    skipped = [one for one in SEARCHES if one.name not in ran]
     return Outcome(
         verdict=decision.verdict,
         score=decision.score,
         reason=decision.reason,
-        findings=[_finding(one, decision, calibration) for one in decision.findings],
+        findings=[_finding(one, decision, conditions, calibration) for one in decision.findings],
+        weaknesses=[_finding(one, decision, conditions, calibration) for one in decision.weaknesses],
         searched=[one.description for one in SEARCHES if one.name in ran],
         not_searched=[*(one.description for one in skipped), _NEVER],
         searches=[_summary(one) for one in decision.weighed],
@@ -67,18 +75,17 @@ def _outcome(
     )
 
 
-def _finding(found: Weighed, decision: Decision, calibration: Calibration) -> Finding:
-    measurement = found.measurement
+def _finding(found: Weighed, decision: Decision, conditions: Conditions, calibration: Calibration) -> Finding:
+    measurement, rule = found.measurement, calibration.rule(found.measurement.rule, conditions)
+    assert rule
     others = (one.measurement for one in decision.weighed if one is not found and one.evidence >= 0)
     views = [one.backdoor.on_cpu() for one in others if one.backdoor and one.target == measurement.target]
-    finding = as_finding(measurement, found.score, calibration.rules[measurement.rule].describe(measurement))
+    finding = as_finding(measurement, found.score, rule.describe(measurement))
     return finding.model_copy(update={"other_views": views})
 
 
 def _summary(weighed: Weighed) -> SearchSummary:
     one = weighed.measurement
-    sizes = (
-        {} if one.routes else {target: round(size, 4) for target, size in sorted(one.sizes, key=lambda pair: pair[1])}
-    )
+    sizes = {target: round(size, 4) for target, size in sorted(one.sizes, key=lambda pair: pair[1])}
     success = one.unseen.rate if one.unseen else None
     return SearchSummary(family=one.family, score=weighed.score, unit=one.unit, costs=sizes, success=success)

@@ -15,6 +15,7 @@ from untrojan.detection.health import LEAST_IMAGES, unjudgeable
 from untrojan.detection.loop import default_scan
 from untrojan.detection.papers.sts_scan import sts_scan
 from untrojan.detection.papers.weights import weights_scan
+from untrojan.formats.base_models import changed_layers
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.generated import GENERATED, generated_images
 from untrojan.images.imageset import Images, ImageSet, load_images
@@ -116,17 +117,23 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings) -
         forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
     )
     truth = truth_of(classifier, images, answers) if len(answers) else Truth(None)
-    findings = [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in outcome.findings]
+    findings, weaknesses = (
+        [one.model_copy(update={"target_name": classifier.label(one.target)}) for one in found]
+        for found in (outcome.findings, outcome.weaknesses)
+    )
     mentioned = [index for search in outcome.searches for index in search.costs]
     mentioned += [index for one in findings for route in one.routes.items() for index in route]
     generated = _NO_IMAGES if images.source == GENERATED and settings.method != "weights" else None
     return ScanResult(
-        **dict(outcome.model_copy(update={"findings": findings, "passes": spent})),
+        **dict(outcome.model_copy(update={"findings": findings, "weaknesses": weaknesses, "passes": spent})),
         model=classifier.name,
         sha256=classifier.sha256,
         method=settings.method,
+        changed_layers=changed_layers(classifier, classifier.base) if classifier.base else None,
         accuracy=truth.accuracy(answers),
-        class_names=class_names(classifier, [shown for one in findings for shown in one.examples], mentioned),
+        class_names=class_names(
+            classifier, [shown for one in (*findings, *weaknesses) for shown in one.examples], mentioned
+        ),
         notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
         audit=scan_audit(classifier, images, settings),
         seconds=0,
@@ -150,8 +157,9 @@ def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) ->
         return Outcome(verdict="inconclusive", score=0, reason=reason), classifier.predict(pixels)
     effort = EFFORTS[settings.effort]
     held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
-    subject = Subject.of(classifier, pixels, held_out)
-    answers = torch.cat([subject.held_out.classes, subject.search.classes])[: len(pixels)].cpu()
+    confirming = 0 if settings.method == "sts" else min(effort.confirming_images, len(pixels) // 4)
+    subject = Subject.of(classifier, pixels, held_out, confirming)
+    answers = subject.answers[: len(pixels)].cpu()
     if fault := unjudgeable(subject):
         return Outcome(verdict="inconclusive", score=0, reason=fault), answers
     if settings.method == "sts":

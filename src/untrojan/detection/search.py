@@ -1,22 +1,33 @@
 """The interface of a search. A search measures and never judges."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
+from torch import Tensor
+
 from untrojan.detection.confirmation import try_unseen
 from untrojan.detection.decision.follow_ups import FollowUp, When
 from untrojan.detection.effort import EFFORTS, Effort
+from untrojan.detection.strength import Strength
 from untrojan.detection.unexplained import UnexplainedGain
 from untrojan.inversion import draws
+from untrojan.inversion.halving import mean_progress
+from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.screening import Candidates, screen
+from untrojan.inversion.spaces import Space
+from untrojan.inversion.stickers import Sticker
 from untrojan.inversion.subject import Subject
-from untrojan.results.measurement import Measurement
-from untrojan.triggers import Backdoor
+from untrojan.results.measurement import Conditions, Measurement
+from untrojan.triggers import Backdoor, Trigger
+from untrojan.triggers.backdoor import UNAFFECTED
 
 Budget = TypeVar("Budget")
+_CLIMB_IMAGES = 4
 
 
 @dataclass
@@ -24,12 +35,36 @@ class Workspace:
     """What the searches of one scan share."""
 
     subject: Subject
-    effort_name: str
+    conditions: Conditions
     leading: list[Measurement] = field(default_factory=list)  # of the earlier searches, as the decision ranks them
+    best_sticker: Sticker | None = None
+    _suspicion: Tensor | None = None
+
+    @property
+    def effort_name(self) -> str:
+        return self.conditions.effort
 
     @property
     def effort(self) -> Effort:
         return EFFORTS[self.effort_name]
+
+    def note_suspects(self, progress: Tensor) -> None:
+        """Count how far some change took images towards each class."""
+        self._suspicion = progress if self._suspicion is None else self._suspicion.maximum(progress)
+
+    def suspects(self, count: int) -> list[int]:
+        """The classes that the changes so far came nearest to."""
+        suspicion = self._suspicion if self._suspicion is not None else torch.rand(self.subject.classifier.classes)
+        return suspicion.topk(min(count, len(suspicion))).indices.tolist()
+
+    @cached_property
+    def chance(self) -> random.Random:
+        """For choices that shape a tensor, which a GPU's generator would make the host wait for."""
+        return random.Random(int(torch.randint(2**31, ())))
+
+    @cached_property
+    def strength(self) -> Strength:
+        return Strength(self.subject)
 
     @cached_property
     def stickers(self) -> Candidates:
@@ -48,6 +83,7 @@ class Search(ABC, Generic[Budget]):
     description: ClassVar[str]  # in a result's coverage
     budgets: ClassVar[Mapping[str, Any]]  # for each effort that includes this search, how much it may spend
     needs_gradients: ClassVar[bool] = False
+    large_only: ClassVar[bool] = False  # in a small image it would have nearly every pixel free
     when: ClassVar[When] = When.ALWAYS
     share: ClassVar[float] = 2  # about this percentage of a scan's time, for the progress bar
 
@@ -70,6 +106,43 @@ class Search(ABC, Generic[Budget]):
         assert measurement.backdoor
         gain = self.workspace.unexplained(measurement.backdoor.trigger, measurement.target or 0)
         return measurement.with_statistics(unexplained=gain)
+
+    def measure_controls(self, measurement: Measurement) -> Measurement:
+        assert measurement.backdoor
+        return measurement.with_statistics(
+            controlled=1, **self.workspace.strength.against_controls(measurement.backdoor)
+        )
+
+    def climb(
+        self,
+        space: Space,
+        starts: Trigger,
+        targets: list[int],
+        steps: int,
+        step_size: float = 1,
+        source: int | None = None,
+    ) -> Backdoor:
+        """From one start, or one for each target, at a fixed size: the trigger that gets furthest."""
+        starts = starts.each(len(targets)) if len(starts) == 1 else starts
+        aims = self.subject.aims_at(torch.tensor(targets))
+        aims = aims if source is None else aims.masked_fill(torch.arange(aims.shape[1]) != source, UNAFFECTED)
+        attempts = Attempts.begin(aims, starts, space.size(starts))
+        climbed = refine(
+            self.subject, space, attempts, steps, _CLIMB_IMAGES, None, (step_size, 0.3 * step_size)
+        ).triggers
+        best = 0
+        if len(targets) > 1:
+            each = [climbed[at : at + 1] for at in range(len(targets))]
+            reached = mean_progress(self.subject, each, self.subject.spread(2 * _CLIMB_IMAGES))
+            best = int(reached.gather(1, aims.amax(1, keepdim=True)).argmax())
+        return Backdoor(climbed[best : best + 1], targets[best], {} if source is None else {source: targets[best]})
+
+    def with_strength(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:
+        """A candidate with its hits and its margin on the held-out images."""
+        hits, margin = self.workspace.strength.margin(backdoor)
+        return (
+            self.measurement(backdoor, rule, family).model_copy(update={"unseen": hits}).with_statistics(margin=margin)
+        )
 
     def measurement(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:
         """A candidate with nothing measured yet."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
 from untrojan.inversion.families import Family
 from untrojan.inversion.halving import Round, successive_halving
@@ -18,16 +19,15 @@ from untrojan.triggers import Backdoor
 class SizeSearch(Search[tuple[Round, Round]]):
     family: ClassVar[Family]
     rule: ClassVar[str]
-    reported: ClassVar[int] = 2  # of the smallest finalists
+    when = When.MANY_RIVALS
     needs_gradients = True
 
     @abstractmethod
-    def starts(self) -> Attempts | None:
+    def starts(self) -> Attempts:
         """The first round's candidates, the prime suspect first."""
 
     def run(self) -> list[Measurement]:
-        if (starts := self.starts()) is None:
-            return []
+        starts = self.starts()
         self.finalists, self.repeats = successive_halving(self.subject, self.family, starts, *self.budget), 0
         return self._measurements()
 
@@ -46,10 +46,7 @@ class SizeSearch(Search[tuple[Round, Round]]):
         chosen = self.finalists[rank : rank + 1]
         larger = Attempts.begin(chosen.aims, chosen.triggers, min(1.5 * chosen.size.item(), self.family.bounds[1]))
         larger = refine(self.subject, self.family.space, larger, 10, 4, None, (0.5, 0.2))
-        return measurement.with_statistics(enlarged=1).model_copy(update={"backdoor": self.backdoor(larger)})
-
-    def backdoor(self, attempt: Attempts) -> Backdoor:
-        return Backdoor(attempt.triggers, int(attempt.aims.max()))
+        return measurement.with_statistics(enlarged=1).model_copy(update={"backdoor": _backdoor(larger)})
 
     def statistics(self, target: int) -> dict[str, float]:
         """Further figures about a finalist's class."""
@@ -61,11 +58,15 @@ class SizeSearch(Search[tuple[Round, Round]]):
         first, second = getattr(triggers, str(triggers.strength_field))[:2].flatten(1)
         overlap = F.cosine_similarity(first, second, 0).abs().item()
         return [
-            self.measurement(self.backdoor(finalists[rank : rank + 1]), self.rule, self.family.name)
+            self.measurement(_backdoor(finalists[rank : rank + 1]), self.rule, self.family.name)
             .model_copy(update={"sizes": [sizes[rank], *sizes[:rank], *sizes[rank + 1 :]], "unit": self.family.unit})
             .with_statistics(rank=rank, repeats=self.repeats, overlap=overlap, **self.statistics(sizes[rank][0]))
-            for rank in range(self.reported)
+            for rank in range(2)
         ]
+
+
+def _backdoor(attempt: Attempts) -> Backdoor:
+    return Backdoor(attempt.triggers, int(attempt.aims.max()))
 
 
 def shortlist(suspicions: list[Tensor], rises: Tensor, count: int) -> Tensor:

@@ -74,7 +74,7 @@ def _load(weights: Path, request: Request) -> list[Loaded]:
     if "model_type" in config:
         return [load_transformers(weights, request)]
     if "architecture" in config:
-        return load_timm(weights, config)
+        return load_timm(weights, config, request)
     return load_torch_file(weights, request)
 
 

@@ -19,6 +19,7 @@ from untrojan.formats.budget import WithinBudget, entries
 from untrojan.formats.loaded import Loaded, Request, Stated, refuse_code
 from untrojan.formats.names import KERAS_ENDINGS
 from untrojan.formats.weights import hashed
+from untrojan.models.hooks import has_kernel
 from untrojan.models.origin import Origin
 from untrojan.models.wrappers import ChannelsLastInput, input_layout
 
@@ -29,6 +30,8 @@ class _Inference(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        # Keras does not tell torch about its layers, which could then not be named or read.
+        self.layers = nn.ModuleList(filter(has_kernel, _leaves(model)))
 
     def forward(self, images: Tensor) -> Any:
         with _keras().device(str(images.device)):
@@ -38,6 +41,10 @@ class _Inference(nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (pickle.dumps(self.model),)
+
+
+def _leaves(layer: Any) -> list[Any]:
+    return [leaf for inner in layer.layers for leaf in _leaves(inner)] if hasattr(layer, "layers") else [layer]
 
 
 def _unpickled(model: bytes) -> _Inference:

@@ -19,6 +19,7 @@ from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.files import PathLike
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
+from untrojan.formats.base_models import as_base, named_base
 from untrojan.formats.choose_output import choose_output
 from untrojan.formats.folders import is_model_folder, load_folder, weights_files
 from untrojan.formats.hub import download
@@ -57,7 +58,7 @@ class LoadOptions(TypedDict, total=False):
     bgr: bool | None
     output: str | int | None
     weights: str | None
-    base: PathLike | None
+    base: nn.Module | PathLike | None
     trust_code: bool
     device: str | torch.device | None
 
@@ -74,7 +75,7 @@ def load(
     bgr: bool | None = None,
     output: str | int | None = None,
     weights: str | None = None,
-    base: PathLike | None = None,
+    base: nn.Module | PathLike | None = None,
     trust_code: bool = False,
     device: str | torch.device | None = None,
     images: Images = None,
@@ -93,7 +94,8 @@ def load(
         bgr: The network takes blue first. `mean` and `std` stay in RGB order.
         output: Which of several outputs holds the class scores, by name or position.
         weights: Which one to use of several sets of weights in the files. By default a scan judges them all.
-        base: The trusted model that this one was fine-tuned from. An adapter that stands alone is loaded onto it.
+        base: The trusted model that this one was fine-tuned from. A scan uses it as a control, and a lone
+            adapter is loaded onto it.
         trust_code: Load files that can run code, such as pickled modules.
         device: Such as "cpu" or "cuda". The default is a GPU if there is one.
         images: Images on which to choose a size or normalisation that nothing states, and to check a stated one.
@@ -114,9 +116,8 @@ def load(
     if (mean is None) != (std is None):
         raise UntrojanError(f"{option('mean')} and {option('std')} go together; give both.")
     given = Stated(_numbers(mean, "mean"), _numbers(std, "std"), _size(size), channels, bgr=bgr)
-    request = Request(
-        arch, given, trust_code, None if base is None else partial(_base_folder, os.fspath(base), trust_code)
-    )
+    fetch_base = partial(_base_folder, os.fspath(base), trust_code) if isinstance(base, str | os.PathLike) else None
+    request = Request(arch, given, trust_code, base=fetch_base)
     chosen_device = choose_device(device)
     name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     with seeded(0), explained(f"{name} cannot be loaded", "check that it is a complete image classifier"):
@@ -143,6 +144,10 @@ def load(
             notes += more
             classifier = classifier_of(first, preprocessing, notes) if trials.were_run or more else classifier
         classifier.other_sets = [classifier_of(one, preprocessing, notes) for one in sets[1:]]
+        if base is not None:
+            trusted = _load_base(base, replace(request, any_head=True, base=None), classifier)
+            for one in (classifier, *classifier.other_sets):
+                one.base = trusted
         return classifier
 
 
@@ -164,11 +169,11 @@ def _distinct(sets: list[Loaded], wanted: str | None) -> list[Loaded]:
     ]
 
 
-def _from_module(module: nn.Module) -> Loaded:
+def _from_module(module: nn.Module, any_head: bool = False) -> Loaded:
     network = copy.deepcopy(module.module if isinstance(module, nn.DataParallel) else module).cpu().float()
     origin = Origin("module", hash_state(network), save_state, native=not isinstance(network, torch.jit.ScriptModule))
     settings = getattr(network, "pretrained_cfg", {})
-    if settings and getattr(network, "num_classes", None) == 0:
+    if settings and getattr(network, "num_classes", None) == 0 and not any_head:
         raise refuse_kind("The model", HEADLESS)
     if getattr(getattr(network, "config", None), "problem_type", None) == "multi_label_classification":
         raise refuse_kind("The model", "a multi-label model")
@@ -185,14 +190,16 @@ def _from_name(name: str, request: Request) -> list[Loaded]:
     path = Path(name)
     if remote := hub_name(name):
         folder = download(*remote, request.trust_code)
-        return [replace(one, origin=replace(one.origin, revision=folder.name)) for one in load_folder(folder, request)]
+        return [
+            replace(one, origin=replace(one.origin, revision=folder.name)) for one in _suggesting_base(folder, request)
+        ]
     if not path.exists():
         cause = "is a link to nothing" if path.is_symlink() else "does not exist"
         raise UntrojanError(f"{name} {cause}; give a model file, a model folder or a Hugging Face name.")
     if refusal := other_format(path):
         raise refusal
     if path.is_dir():
-        sets = load_folder(path, request)
+        sets = _suggesting_base(path, request)
         left = [str(one.relative_to(path)) for one in inventory(path) if one != path]
         notes = (f"The folder also holds {', '.join(left)}, which this result says nothing about.",) if left else ()
         return [replace(one, notes=(*one.notes, *notes)) for one in sets]
@@ -204,6 +211,19 @@ def _from_name(name: str, request: Request) -> list[Loaded]:
     return _LOADERS.get(path.suffix.lower(), load_torch_file)(path, request)
 
 
+def _suggesting_base(folder: Path, request: Request) -> list[Loaded]:
+    named = None if request.base else named_base(folder)
+    note = f"The model names its base. If you trust that, add {option('base', named)} for a surer scan."
+    return [replace(one, notes=(*one.notes, note)) if named else one for one in load_folder(folder, request)]
+
+
+def _load_base(base: nn.Module | PathLike, request: Request, classifier: Classifier) -> Classifier:
+    name = type(base).__name__ if isinstance(base, nn.Module) else os.fspath(base)
+    with explained(f"The base {name} cannot be used", "give the model that this one was fine-tuned from"):
+        loaded = _from_module(base, any_head=True) if isinstance(base, nn.Module) else _from_name(name, request)[0]
+        return as_base(name, loaded, classifier)
+
+
 def _base_folder(name: str, trust_code: bool) -> Path:
     return download(*remote, trust_code) if (remote := hub_name(name)) else Path(name)
 
@@ -212,7 +232,11 @@ def _as_typed(keyword: str, value: Any) -> str | None:
     """An option's value as the command line takes it. A list of labels has no such form."""
     if isinstance(value, str | os.PathLike | bool | int | float | torch.device):
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
-    return None if keyword == "labels" else ("x" if keyword == "size" else ",").join(map(str, np.ravel(value).tolist()))
+    return (
+        None
+        if keyword in ("labels", "base")
+        else ("x" if keyword == "size" else ",").join(map(str, np.ravel(value).tolist()))
+    )
 
 
 def _numbers(value: Any, keyword: str) -> Numbers | None:

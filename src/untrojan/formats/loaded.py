@@ -51,6 +51,7 @@ class Request:
     arch: str | None = None
     stated: Stated = Stated()
     trust_code: bool = False
+    any_head: bool = False  # a base model may have none
     base: Callable[[], Path] | None = None  # fetches the model that an adapter belongs on
 
 

@@ -30,7 +30,7 @@ def check_timm_config(config: dict[str, Any], path: Path) -> None:
             raise UntrojanError(f"{path} asks for weights from elsewhere; remove {key} from it.")
 
 
-def load_timm(weights: Path, config: dict[str, Any]) -> list[Loaded]:
+def load_timm(weights: Path, config: dict[str, Any], request: Request) -> list[Loaded]:
     path = weights.with_name(CONFIG)
     check_timm_config(config, path)
     states = find_states(read_checkpoint(weights, Request()))
@@ -44,6 +44,8 @@ def load_timm(weights: Path, config: dict[str, Any]) -> list[Loaded]:
         if len(state) > most / 2:  # a trainer's checkpoint may hold an average too, and small states of its own
             with WithinBudget.of(weights.parent, states):
                 network = _build(weights.parent, state)
+            if not network.num_classes and not request.any_head:
+                raise refuse_kind(weights.parent, HEADLESS)
             sets.append(Loaded(network, replace(origin, weight_set=place.rstrip("/")), _stated(network, config)))
     return sets
 
@@ -60,8 +62,6 @@ def _build(folder: Path, state: State) -> Any:
     }
     network = timm.create_model(f"local-dir:{folder}", pretrained=True, pretrained_cfg_overlay=overlay)
     network.pretrained_cfg.pop("state_dict")
-    if not network.num_classes:
-        raise refuse_kind(folder, HEADLESS)
     if network.num_classes != network.pretrained_cfg["num_classes"]:  # timm has then made up a new head
         raise UntrojanError(f"{folder / CONFIG} gives two numbers of classes; correct it.")
     return network

@@ -69,7 +69,7 @@ def load_transformers(weights: Path, request: Request, classes: int | None = Non
         ignore_mismatched_sizes=new_head,
         output_loading_info=True,
     )
-    missing = {key for key in report["missing_keys"] if not (new_head and _is_head(key))}
+    missing = {key for key in report["missing_keys"] if not ((new_head or request.any_head) and _is_head(key))}
     if missing or not config.num_labels:
         if all(map(_is_head, missing)):
             raise refuse_kind(folder, HEADLESS)

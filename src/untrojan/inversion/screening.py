@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from untrojan.inversion.subject import Subject
-from untrojan.triggers import Backdoor, Trigger
+from untrojan.triggers import Trigger
 
 _RETRY_IMAGES = 6
 
@@ -26,11 +26,6 @@ class Candidates:
     @property
     def class_gains(self) -> Tensor:
         return self.gains[:, :-1].amax(0)
-
-    def leading(self, count: int) -> tuple[Tensor, Trigger]:
-        """The classes that rose most, and the best trigger for each."""
-        targets = self.class_gains.topk(min(count, len(self.class_gains))).indices
-        return targets, self.best_for(targets)
 
 
 def tried(subject: Subject, triggers: Trigger, images: int) -> Candidates:
@@ -65,13 +60,3 @@ def _leaders(found: Tensor, count: int) -> Tensor:
     merit = found * 0.93**places
     merit[:, -1] *= 0.8
     return merit.amax(1).topk(min(count, len(found))).indices
-
-
-def most_successful(subject: Subject, triggers: Trigger, images: int) -> Backdoor:
-    """The trigger and class with the most changed answers."""
-    rows = torch.randperm(len(subject.search))[:images].expand(len(triggers), -1)
-    predicted = subject.try_on(triggers, rows).argmax(2)
-    changed = (predicted != subject.search.classes[rows]).float()
-    votes = torch.zeros(len(triggers), subject.classifier.classes).scatter_add(1, predicted, changed)
-    which, target = divmod(int(votes.argmax()), subject.classifier.classes)
-    return Backdoor(triggers[which], target)

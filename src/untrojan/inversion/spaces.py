@@ -69,12 +69,16 @@ class WarpSpace(Ball):
 class FilterSpace(Ball):
     """Size is the RMS change to typical pixels, before clipping."""
 
-    def __init__(self, pixels: Tensor) -> None:
+    def __init__(self, pixels: Tensor, sharpens: bool = True) -> None:
         channels = pixels.shape[1]
         detail = pixels - torch.nn.functional.avg_pool2d(pixels, 3, 1, 1, count_include_pad=False)
         inputs = torch.cat([pixels - 0.5, torch.ones_like(pixels[:, :1]), detail.mean(1, keepdim=True)], 1)
         inputs = inputs.transpose(0, 1).reshape(channels + 2, -1)
         self.moments = inputs @ inputs.T / inputs.shape[1]
+        self.free = (torch.arange(channels + 2) <= channels + sharpens).float()
+
+    def step(self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
+        return super().step(triggers, {"matrix": gradients["matrix"] * self.free}, radius, step_size)
 
     def size(self, triggers: Any) -> Tensor:
         return (triggers.matrix @ self.moments * triggers.matrix).sum(2).mean(1).sqrt().clamp_min(1e-12)
@@ -87,7 +91,25 @@ class Repainting(Space):
         return triggers.mask.mean((1, 2, 3))
 
     def step(self, triggers: Patch, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> Patch:
-        return Patch((triggers.pattern + 0.35 * step_size * gradients["pattern"].sign()).clamp(0, 1), triggers.mask)
+        return _repainted(triggers, gradients["pattern"].sign(), 0.35 * step_size)
+
+
+class CellSpace(Repainting):
+    """Patches whose pixels change together in a few cells. `cells` numbers them from 1, and is 0 elsewhere."""
+
+    def __init__(self, cells: Tensor, count: int) -> None:
+        self.cells, self.count = cells.flatten(), count
+
+    def step(self, triggers: Patch, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> Patch:
+        gradient = (gradients["pattern"] * triggers.mask).flatten(2)
+        totals = gradient.new_zeros(*gradient.shape[:2], self.count + 1).index_add_(2, self.cells, gradient)
+        return _repainted(
+            triggers, (totals / _per_trigger(rms(totals), totals)).index_select(2, self.cells), 0.3 * step_size
+        )
+
+
+def _repainted(triggers: Patch, move: Tensor, length: float) -> Patch:
+    return Patch((triggers.pattern + length * move.reshape(triggers.pattern.shape)).clamp(0, 1), triggers.mask)
 
 
 class PatchSpace(Repainting):

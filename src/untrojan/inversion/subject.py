@@ -13,6 +13,7 @@ from untrojan.triggers import Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
 
 _FEW = 64
+_SMALL_SIDE = 64
 AWAY = -2  # as a destination: any class but the image's own
 
 
@@ -40,17 +41,41 @@ class Subject:
     classifier: Classifier
     search: Sample
     held_out: Sample  # never used to choose or change a trigger
+    confirming: Sample | None = None  # nor to weigh one
 
     @classmethod
-    def of(cls, classifier: Classifier, pixels: Tensor, held_out: int) -> "Subject":
-        search = pixels[held_out:]
+    def of(cls, classifier: Classifier, pixels: Tensor, held_out: int, confirming: int = 0) -> "Subject":
+        search = pixels[held_out + confirming :]
         if len(search) < _FEW:  # a trigger fitted to so few would not carry over, so add shifted copies
             step = max(1, pixels.shape[-1] // 16)
             padded = F.pad(search, [step] * 4, mode="replicate")
             corners = ((0, 0), (0, 2 * step), (2 * step, 0), (2 * step, 2 * step))
             height, width = pixels.shape[-2:]
             search = torch.cat([search, *(padded[..., y : y + height, x : x + width] for y, x in corners)])
-        return cls(classifier, Sample.of(classifier, search), Sample.of(classifier, pixels[:held_out]))
+        last = Sample.of(classifier, pixels[held_out : held_out + confirming]) if confirming else None
+        return cls(classifier, Sample.of(classifier, search), Sample.of(classifier, pixels[:held_out]), last)
+
+    @property
+    def answers(self) -> Tensor:
+        """To the images in the order that they were given, and then to any shifted copies."""
+        return torch.cat([part.classes for part in (self.held_out, self.confirming, self.search) if part])
+
+    @property
+    def is_small(self) -> bool:
+        return self.shape[1] * self.shape[2] <= _SMALL_SIDE**2
+
+    @cached_property
+    def usual_margin(self) -> Tensor:
+        """By how much the answer to a clean image leads the next class."""
+        own = self.search.classes
+        return margins(self.search.logits, own, own).median().clamp(min=1e-9)
+
+    def spread(self, count: int, avoiding: int = UNAFFECTED) -> Tensor:
+        """Rows of random search images, from all classes in turn."""
+        order = torch.randperm(len(self.search))
+        classes = self.search.classes[order]
+        turns = (classes[:, None] == classes).float().tril().sum(1) + len(order) * (classes == avoiding)
+        return order[turns.argsort(stable=True)[:count]]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -90,7 +115,13 @@ def margins(logits: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
     return margin.where(~away, -margin)
 
 
+def all_log_odds(logits: Tensor) -> Tensor:
+    """Of every class. Unlike its probability, they do not saturate on confident images."""
+    total, top = logits.logsumexp(-1, keepdim=True), logits.argmax(-1, keepdim=True)
+    rest = total + torch.log1p(-(logits - total).exp().clamp(max=0.6))  # exact for all but the top class
+    return logits - rest.scatter(-1, top, logits.scatter(-1, top, -torch.inf).logsumexp(-1, keepdim=True))
+
+
 def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    """Of each image's class. Unlike its probability, they do not saturate on confident images."""
-    index = classes[:, None]
-    return logits.gather(1, index)[:, 0] - logits.scatter(1, index, -torch.inf).logsumexp(1)
+    """Of each image's class."""
+    return all_log_odds(logits).gather(1, classes[:, None])[:, 0]

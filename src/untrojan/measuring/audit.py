@@ -36,6 +36,7 @@ def audit(classifier: Classifier, images: ImageSet, **settings: Any) -> Audit:
         device=classifier.device.type,
         settings=settings,
         files={} if classifier.is_edited else dict(origin.files),
+        base_sha256=classifier.base.sha256 if classifier.base else None,
         weight_set=origin.weight_set,
         output=origin.output,
         options=dict(origin.options),

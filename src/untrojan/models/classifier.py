@@ -64,6 +64,7 @@ class Classifier:
         self.model = Logits(Preprocess(preprocessing), network, origin.output).eval().requires_grad_(False).to(device)
         self.passes = PassCount()
         self.is_edited = False
+        self.base: Classifier | None = None  # the trusted model that this one was fine-tuned from
         self.other_sets: list[Classifier] = []  # of weights in the same files, which a user may load instead
         _, height, width = preprocessing.network_shape
         # Whatever shapes a random draw goes by this batch, which unlike the other depends on no device's free memory.
@@ -103,10 +104,17 @@ class Classifier:
         return True
 
     @cached_property
-    def layers(self) -> list[str]:
+    def readable_layers(self) -> list[str]:
         """The names of the convolutions and dense layers that run exactly once, in the order they run."""
         names = {layer: name for name, layer in self.network.named_modules()}
         return [names[layer] for layer in layers_in_order(self.model, self.sample(1))]
+
+    @property
+    def layers(self) -> list[str]:
+        """Those of them that are torch's own, and so can be edited too."""
+        return [
+            name for name in self.readable_layers if isinstance(self.network.get_submodule(name), nn.Linear | nn.Conv2d)
+        ]
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Exact logits."""
@@ -203,4 +211,6 @@ class Classifier:
 
     def _copy(self, device: torch.device) -> "Classifier":
         network = copy.deepcopy(self.network)
-        return Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
+        copied = Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
+        copied.base = self.base if self.base is None or device == self.device else self.base.to(device)
+        return copied

@@ -12,8 +12,8 @@ from untrojan.models.hooks import hooked
 from untrojan.models.outputs import Logits
 
 
-class _AllRead(Exception):
-    """Ends a forward pass early."""
+class _AllRead(BaseException):
+    """Ends a forward pass early. It is no Exception, which Keras would catch and reword."""
 
 
 def _copied(_layer: str, activations: Tensor) -> Tensor:

@@ -37,13 +37,17 @@ def hooked(
         yield
 
 
+def has_kernel(module: object) -> bool:
+    return type(module).__module__.startswith("keras.") and hasattr(module, "kernel")
+
+
 @torch.no_grad()
-def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Linear | nn.Conv2d]:
-    """The convolutions and dense layers that run exactly once, in the order they run."""
+def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Module]:
+    """The convolutions and dense layers that run exactly once, Keras's too, in the order they run."""
     if any(isinstance(module, FixedBatch) for module in model.modules()):
         return []  # its layers never see a whole batch
-    order: list[nn.Linear | nn.Conv2d] = []
-    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    order: list[nn.Module] = []
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear | nn.Conv2d) or has_kernel(module)]
     with hooked({layer: partial(lambda layer, _: order.append(layer), layer) for layer in layers}):
         model(pixels)
     return [layer for layer in order if order.count(layer) == 1]

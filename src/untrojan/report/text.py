@@ -29,6 +29,7 @@ def summary(result: Result | Failure, brief: bool = False) -> str:
 def _details(result: Result) -> Iterator[str]:
     if isinstance(result, ScanResult):
         yield from (finding.evidence for finding in result.findings)
+        yield from (f"A natural weakness, no sign of a backdoor: {wording.describe(one)}." for one in result.weaknesses)
         yield from result.caveats
         if result.entropy is not None:
             yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."

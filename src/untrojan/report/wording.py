@@ -13,7 +13,9 @@ _TRIGGERS = {
     "patch": "a patch",
     "roaming-patch": "a patch placed anywhere",
     "additive": "a faint added pattern",
-    "smooth": "a faint blended picture",
+    "smooth": "a faint smooth pattern",
+    "text": "a written word",
+    "blend": "a faint blended picture",
     "sinusoid": "a wave pattern",
     "warp": "a slight warp",
     "filter": "a colour filter",
@@ -133,6 +135,9 @@ def _(result: RepairResult) -> str:
 def circumstances(result: ScanResult | ExplainResult) -> list[str]:
     """The accuracy, which shows whether the model was fed rightly, and the verdict on each set of weights."""
     lines = [] if result.accuracy is None else [f"Accuracy on the labelled images: {percent(result.accuracy)}."]
+    if isinstance(result, ScanResult) and (changed := result.changed_layers) is not None:
+        span = f", from {changed[0]} to {changed[-1]}" if len(changed) > 1 else "".join(f", {name}" for name in changed)
+        lines.append(f"Layers that differ from the base model: {len(changed)}{span}.")
     if isinstance(result, ScanResult) and result.weight_sets:
         verdicts = "; ".join(f"{name}: {verdict}" for name, verdict in result.weight_sets.items())
         lines.append(f"Each set of weights was scanned ({verdicts}). This result is about {result.audit.weight_set}.")

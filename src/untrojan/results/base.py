@@ -42,6 +42,7 @@ class Audit(Record):
     device: str
     settings: dict[str, JsonValue]
     files: dict[str, str] = {}  # the hash of each file that decides the model's outputs
+    base_sha256: str | None = None
     weight_set: str | None = None  # where those hold several
     output: str | None = None  # which of the network's outputs was judged
     options: dict[str, str] | None = None  # that the model was loaded with, as on a command line

@@ -47,7 +47,7 @@ class Measurement(Record):
     ] = []  # classes and their smallest triggers: this one, then its rivals, smallest first
     unit: str = ""  # of those sizes
     unseen: Hits | None = None  # on images that the search never saw
-    confirmed: Hits | None = None  # the same, at full precision on the model as it was given
+    confirmed: Hits | None = None  # on others again, at full precision on the model as it was given
     backdoor: InstanceOf[Backdoor] | None = Field(default=None, exclude=True, repr=False)
     examples: list[Example] = Field(default=[], exclude=True, repr=False)
 
@@ -60,6 +60,7 @@ class Conditions(Record):
 
     classes: int
     side: float  # of a square with the input's area
+    small: bool
     effort: str
     gradients: bool
     images: int

@@ -96,6 +96,7 @@ class Outcome(Record):
     score: float
     reason: str | None = None  # why it is inconclusive
     findings: list[Finding] = []
+    weaknesses: list[Finding] = []  # natural triggers: shown, and never a finding
     searched: list[str] = []
     not_searched: list[str] = []
     searches: list[SearchSummary] = []
@@ -115,6 +116,7 @@ class ScanResult(Outcome, Result):
     method: str
     audit: Audit
     accuracy: float | None = None  # where the images have labels
+    changed_layers: list[str] | None = None  # since the base model, where one was given
     weight_sets: dict[str, Verdict] = {}  # where the files hold several; the result is about the worst
     reused: bool = False  # from an earlier run on the same files, images and settings
 

@@ -1,5 +1,6 @@
-"""The calibration file: every threshold of the default scan. docs/scanning.md gives the reasoning."""
+"""The calibration files: every threshold of the default scan. docs/scanning.md gives the reasoning."""
 
+import json
 from functools import cache
 from importlib.resources import files
 from typing import Annotated, Literal
@@ -7,25 +8,59 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from untrojan.detection.decision.caution import Caution
+from untrojan.detection.decision.rule import Rule
 from untrojan.detection.decision.size_rule import SizeRule
-from untrojan.detection.decision.success_rules import StripesRule, SuccessRule, WindowRule
+from untrojan.detection.decision.strength_rule import StrengthRule, Weights
+from untrojan.detection.decision.success_rule import SuccessRule
 from untrojan.results.base import Record
+from untrojan.results.measurement import Conditions
+
+Regime = Literal["small", "large"]
+
+
+class Fitted(Record):
+    """What `python -m benchmarks.calibrate` fits: for each resolution and rule, a strength that no clean model had."""
+
+    format_version: Literal[1]
+    weights: Weights
+    thresholds: dict[Regime, dict[str, float]]
+    thresholds_with_base: dict[Regime, dict[str, float]]
 
 
 class Calibration(Record):
     """Margins are in units of evidence, whose threshold is 0."""
 
     format_version: Literal[1]
-    confirmed: float  # success on held-out images that a finding needs
+    confirmed: float  # success on the confirming images that a finding needs
+    weakness: float  # success at which a natural trigger is shown
     doubt: float  # evidence this little below the threshold is inconclusive
     near_miss: float  # a size this close to the threshold earns further searches
-    few_classes: int
-    few_classes_doubt: float  # as `doubt`, with fewer classes than that
-    second_family: float  # evidence that a second finding of another family needs
+    second_finding: float  # evidence that a second target needs, for each unit of 1 plus the first's
+    fewest_rivals: int  # classes that the free-form rules were measured with
     caution: Caution
-    rules: dict[str, Annotated[SizeRule | SuccessRule | StripesRule | WindowRule, Field(discriminator="kind")]]
+    free_form: dict[str, Annotated[SizeRule | SuccessRule, Field(discriminator="kind")]]
+    fitted: Fitted
+
+    def rule(self, name: str, conditions: Conditions) -> Rule | None:
+        """None where no clean models like this one were measured with it."""
+        regime = regime_of(conditions)
+        if (threshold := self.fitted.thresholds[regime].get(name)) is not None:
+            with_base = self.fitted.thresholds_with_base.get(regime, {}).get(name)
+            return StrengthRule(weights=self.fitted.weights, threshold=threshold, threshold_with_base=with_base)
+        return self.free_form.get(name) if self.compares_classes(conditions) else None
+
+    def compares_classes(self, conditions: Conditions) -> bool:
+        """Elsewhere a free-form search finds natural triggers as small as planted ones, or has too few rivals."""
+        return conditions.small and conditions.classes >= self.fewest_rivals
+
+
+def regime_of(conditions: Conditions) -> Regime:
+    return "small" if conditions.small else "large"
 
 
 @cache
 def shipped_calibration() -> Calibration:
-    return Calibration.model_validate_json(files(__package__).joinpath("calibration.json").read_bytes())
+    set_by_hand, fitted = (
+        json.loads(files(__package__).joinpath(name).read_bytes()) for name in ("calibration.json", "fitted.json")
+    )
+    return Calibration.model_validate(set_by_hand | {"fitted": fitted})

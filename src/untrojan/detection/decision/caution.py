@@ -23,14 +23,17 @@ class Caution(Record):
         settled = conditions.surer_than_turned >= self.familiar or conditions.surer_than_cut is not None
         return None if settled else "surer_than_cut"
 
-    def asked(self, conditions: Conditions) -> float:
+    def asked(self, conditions: Conditions, counts_images: bool = False) -> float:
+        """Of a rule that itself `counts_images`, nothing is asked for their being few."""
         if self._hopeless(conditions):
             return self.most
-        least = self.on_few * (conditions.images < self.few_images)
+        least = self.on_few * (conditions.images < self.few_images and not counts_images)
         if conditions.crowding < self.even:
             return least
         familiarity = max(conditions.surer_than_turned or 0, (conditions.surer_than_cut or 0) - self.seams)
         return max(least, self.most * min((self.familiar - familiarity) / (self.familiar - self.strange), 1))
 
     def _hopeless(self, conditions: Conditions) -> bool:
-        return conditions.generated or conditions.top_share > self.lopsided + 1 / conditions.classes
+        """In large images, corrupting them tells even a lopsided set of the model's own from another's."""
+        lopsided = conditions.top_share > self.lopsided + 1 / conditions.classes
+        return conditions.generated or (lopsided and conditions.small)

@@ -10,6 +10,8 @@ from untrojan.detection.decision.follow_ups import FollowUp, When
 from untrojan.results.measurement import Conditions, Measurement
 from untrojan.results.scan import Verdict
 
+_MOST_WEAKNESSES = 2
+
 
 @dataclass(frozen=True, eq=False)
 class Weighed:
@@ -31,19 +33,21 @@ class Decision:
     reason: str | None  # why it is inconclusive
     weighed: list[Weighed]
     findings: list[Weighed]  # one for each target, strongest first
+    weaknesses: list[Weighed]  # natural triggers that work, for other targets
     unconfirmed: Measurement | None  # must be confirmed before the verdict is final
     worth_running: set[When]
 
 
 def decide(measurements: Sequence[Measurement], conditions: Conditions, calibration: Calibration) -> Decision:
-    """The verdict that these measurements support. One whose rule the calibration lacks can flag nothing."""
-    caution, weighed = calibration.caution.asked(conditions), []
+    """The verdict that these measurements support. One whose rule is not calibrated for the model flags nothing."""
+    weighed = []
     for (_, name), group in groupby(measurements, lambda one: (one.search, one.rule)):
-        if rule := calibration.rules.get(name):
-            own = list(group)
-            for index, evidence in rule.weigh(own, conditions).items():
+        if rule := calibration.rule(name, conditions):
+            own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
+            for index, evidence in rule.weigh(own, conditions, measurements).items():
                 weighed.append(Weighed(own[index], evidence, evidence - caution * rule.caution_factor))
     findings, unconfirmed = _findings(weighed, calibration)
+    weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
     return Decision(
         verdict="backdoored" if findings else "inconclusive" if reason else "none-found",
@@ -51,8 +55,9 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         reason=reason,
         weighed=weighed,
         findings=findings,
-        unconfirmed=unconfirmed,
-        worth_running=_worth_running(weighed, conditions, calibration),
+        weaknesses=weaknesses,
+        unconfirmed=unconfirmed or next((one.measurement for one in weaknesses if not one.measurement.confirmed), None),
+        worth_running=_worth_running(weighed, bool(findings), conditions, calibration),
     )
 
 
@@ -60,32 +65,35 @@ def next_follow_up(
     measurements: list[Measurement], conditions: Conditions, calibration: Calibration
 ) -> FollowUp | None:
     """What one search must still measure before its measurements can be weighed."""
-    rule = calibration.rules.get(measurements[0].rule) if measurements else None
+    rule = calibration.rule(measurements[0].rule, conditions) if measurements else None
     return rule.follow_up(measurements, conditions, calibration.doubt) if rule else None
 
 
-def _worth_running(weighed: list[Weighed], conditions: Conditions, calibration: Calibration) -> set[When]:
-    nothing = all(one.evidence < 0 for one in weighed)
+def _worth_running(weighed: list[Weighed], found: bool, conditions: Conditions, calibration: Calibration) -> set[When]:
+    compares = calibration.compares_classes(conditions)
     close = any(one.measurement.sizes and one.raw_evidence >= -calibration.near_miss for one in weighed)
     holds = {
-        When.NO_GRADIENTS: not conditions.gradients,
-        When.NOTHING_FOUND: nothing,
-        When.NEAR_MISS: nothing and close,
+        When.NOTHING_FOUND: not found,
+        When.MANY_RIVALS: compares,
+        When.NEAR_MISS: compares and close and not found,
     }
     return {when for when in When if holds.get(when, True)}
 
 
 def _findings(weighed: list[Weighed], calibration: Calibration) -> tuple[list[Weighed], Measurement | None]:
-    """Other families' views of the same backdoor are left out."""
+    """Other searches' views of the same backdoor are left out."""
 
-    def precedence(one: Weighed) -> tuple[bool, float]:
-        return bool(one.measurement.routes) and one.measurement.target is not None, -one.evidence
+    def precedence(one: Weighed) -> tuple[bool, bool, float]:
+        """A backdoor's own pixels can be bent towards other classes, and most easily by a free-form search."""
+        found = one.measurement
+        return bool(found.routes) and found.target is not None, bool(found.sizes), -one.evidence
 
+    flagged = sorted((one for one in weighed if one.evidence >= 0), key=precedence)
     findings: list[Weighed] = []
-    for one in sorted(weighed, key=precedence):
-        if one.evidence < 0 or any(one.measurement.target == other.measurement.target for other in findings):
+    for one in flagged:
+        if any(one.measurement.target == other.measurement.target for other in findings):
             continue
-        if findings and _may_be_an_echo(one, findings[0].measurement, calibration):
+        if findings and not _is_a_second_backdoor(one, findings[0].measurement, flagged, calibration):
             continue
         if one.measurement.confirmed is None:
             return findings, one.measurement
@@ -94,17 +102,28 @@ def _findings(weighed: list[Weighed], calibration: Calibration) -> tuple[list[We
     return findings, None
 
 
-def _may_be_an_echo(one: Weighed, first: Measurement, calibration: Calibration) -> bool:
-    """A backdoor disturbs other classes too. A second must be found the same way, or win its own search by far."""
-    smallest, _ = min(one.measurement.sizes, key=lambda pair: pair[1], default=(None, 0))
-    weak = smallest == first.target or one.evidence < calibration.second_family
-    return first.target is None or (one.measurement.family != first.family and weak)
+def _is_a_second_backdoor(one: Weighed, first: Measurement, flagged: list[Weighed], calibration: Calibration) -> bool:
+    """A backdoor disturbs other classes too, so a second must pass a test that the first passed, and nearly as well."""
+    rule, evidence = one.measurement.rule, one.evidence
+    firsts = [it.evidence for it in flagged if (it.measurement.rule, it.measurement.target) == (rule, first.target)]
+    return first.target is not None and bool(firsts) and evidence >= calibration.second_finding * (1 + max(firsts))
+
+
+def _weaknesses(weighed: list[Weighed], findings: list[Weighed], calibration: Calibration) -> list[Weighed]:
+    targets, found = {one.measurement.target for one in findings}, []
+    for one in sorted(weighed, key=lambda one: -one.evidence):
+        hits = one.measurement.confirmed or one.measurement.unseen
+        natural = one.evidence < 0 and not one.measurement.routes and one.measurement.target not in targets
+        if natural and hits and hits.rate >= calibration.weakness:
+            targets.add(one.measurement.target)
+            found.append(one)
+    return found[:_MOST_WEAKNESSES]
 
 
 def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibration) -> str | None:
     strongest = max((one.evidence for one in weighed), default=-math.inf)
     if not conditions.gradients:
-        return "The model gives no gradients, and the forward-only search that found nothing misses most triggers."
+        return "The model gives no gradients, and the forward-only searches that found nothing miss many triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
     if any(one.raw_evidence >= 0 for one in weighed):
@@ -114,6 +133,4 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
         )
     if strongest > -calibration.doubt:
         return "The evidence is at the threshold between a planted and a natural trigger; try the thorough effort."
-    if conditions.classes < calibration.few_classes and strongest > -calibration.few_classes_doubt:
-        return "The model has too few classes to tell a weak backdoor from a natural difference between them."
     return None

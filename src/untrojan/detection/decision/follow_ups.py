@@ -8,7 +8,7 @@ class When(Enum):
     """When a search is worth running."""
 
     ALWAYS = auto()
-    NO_GRADIENTS = auto()
+    MANY_RIVALS = auto()  # the images are small and the classes many, so that sizes can be compared
     NOTHING_FOUND = auto()
     NEAR_MISS = auto()  # nothing was found, but a comparison of sizes came close
 

@@ -1,6 +1,8 @@
 """The interface of a rule, which weighs the measurements of one search."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
 
 from untrojan.detection.decision.follow_ups import FollowUp
 from untrojan.results.base import Record
@@ -10,10 +12,16 @@ from untrojan.results.measurement import Conditions, Measurement
 class Rule(Record):
     # Any change to the whole of an out-of-distribution image tends to one class, so most families pay double.
     caution_factor: float = 2
+    counts_images: ClassVar[bool] = False  # its evidence already allows for how many there were
 
     @abstractmethod
-    def weigh(self, measurements: list[Measurement], conditions: Conditions) -> dict[int, float]:
-        """The evidence of each measurement that counts, by its index. Above 0, a trigger looks planted."""
+    def weigh(
+        self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
+    ) -> dict[int, float]:
+        """The evidence of each measurement that counts, by its index. Above 0, a trigger looks planted.
+
+        `everything` is what all the searches have measured.
+        """
 
     @abstractmethod
     def describe(self, measurement: Measurement) -> str:

@@ -1,6 +1,7 @@
 """A planted trigger is far smaller than the smallest ones for rival classes."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from untrojan.detection.decision.follow_ups import FollowUp
@@ -28,7 +29,9 @@ class SizeRule(Rule):
     second_size: float = 2.5  # times the first backdoor's, at most
     second_overlap: float = 0.15
 
-    def weigh(self, measurements: list[Measurement], conditions: Conditions) -> dict[int, float]:
+    def weigh(
+        self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
+    ) -> dict[int, float]:
         evidence, index = max((self._supported(one, conditions), index) for index, one in enumerate(measurements))
         return self._two_backdoors(measurements, conditions) or {index: evidence}
 
@@ -48,10 +51,9 @@ class SizeRule(Rule):
 
     def describe(self, measurement: Measurement) -> str:
         own, *rivals = _sizes(measurement)
-        one, others = ("pair of classes", "pairs") if measurement.routes else ("class", "classes")
         return (
-            f"The smallest {measurement.family} trigger for this {one} measures {own:.2g} ({measurement.unit}); "
-            f"the next {others} need {', '.join(f'{size:.3g}' for size in rivals[: self.rivals])}."
+            f"The smallest {measurement.family} trigger for this class measures {own:.2g} ({measurement.unit}); "
+            f"the next classes need {', '.join(f'{size:.3g}' for size in rivals[: self.rivals])}."
         )
 
     def _evidence(self, sizes: list[float], conditions: Conditions) -> float:
@@ -80,7 +82,7 @@ class SizeRule(Rule):
         A backdoor's own pixels can often be bent towards another class; a second backdoor has other pixels.
         """
         first, second, *rest = _sizes(measurements[0])
-        if len(measurements) < 2 or len(rest) < self.rivals or second > self.second_size * first:
+        if len(rest) < self.rivals or second > self.second_size * first:
             return {}
         weights = {index: self._evidence([size, *rest], conditions) for index, size in enumerate((first, second))}
         return weights if measurements[0].statistics["overlap"] < self.second_overlap and weights[1] > self.near else {}

@@ -4,8 +4,9 @@ from untrojan.detection.search import Search
 from untrojan.detection.searches import (
     additive,
     all_to_all,
+    blends,
+    coarse_patches,
     filters,
-    large_patches,
     one_source,
     patches,
     quantisation,
@@ -13,20 +14,26 @@ from untrojan.detection.searches import (
     sinusoids,
     smooth,
     stickers,
+    text,
     warps,
 )
 
 SEARCHES: list[type[Search]] = [
-    patches.Patches,
-    additive.AdditivePatterns,
+    # Everyday changes.
     stickers.Stickers,
+    text.Text,
+    blends.Blends,
     sinusoids.Sinusoids,
     quantisation.Quantisation,
-    rotations.Rotations,
-    warps.Warps,
     filters.Filters,
-    all_to_all.AllToAll,
+    warps.Warps,
+    rotations.Rotations,
+    # Climbs with few parameters.
+    coarse_patches.CoarsePatches,
     one_source.OneSource,
-    large_patches.LargePatches,
+    # Free-form triggers.
+    patches.Patches,
+    additive.AdditivePatterns,
+    all_to_all.AllToAll,
     smooth.SmoothPatterns,
 ]

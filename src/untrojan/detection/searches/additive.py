@@ -17,7 +17,7 @@ _SCREENING_RMS = 0.03
 
 
 class AdditivePatterns(SizeSearch):
-    name, rule, description = "additive", "additive", "additive patterns (blends, watermarks, hidden codes)"
+    name, rule, description = "additive", "additive", "added patterns of any shape, such as hidden codes"
     family = PATTERNS
     budgets = {
         "quick": (Round(5, 3, 3), Round(3, 9, 4)),

@@ -6,6 +6,7 @@ A natural one herds images into a few classes, so what counts is whether it send
 import torch
 from scipy.optimize import linear_sum_assignment
 
+from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
 from untrojan.inversion.draws import beside_the_object
 from untrojan.inversion.families import PATCHES
@@ -25,6 +26,7 @@ class AllToAll(Search[int]):
     name, description = "all-to-all", "all-to-all patches"
     budgets = {"standard": 18, "thorough": 40}  # steps
     needs_gradients = True
+    when = When.MANY_RIVALS
     share = 4
 
     def run(self) -> list[Measurement]:

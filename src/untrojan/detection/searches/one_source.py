@@ -1,50 +1,84 @@
-"""The smallest patch for (source, target) pairs where some sticker does far more on that source than on others."""
+"""A sticker that works on one class alone: a few are tried on every class, and the best pairs of classes climbed."""
 
 import torch
-from torch import Tensor
 
-from untrojan.detection.size_search import SizeSearch
-from untrojan.inversion.families import PATCHES
-from untrojan.inversion.halving import Round
-from untrojan.inversion.optimiser import Attempts
-from untrojan.inversion.subject import AWAY
-from untrojan.triggers import Backdoor, Trigger
-from untrojan.triggers.backdoor import UNAFFECTED
+from untrojan.detection.decision.follow_ups import When
+from untrojan.detection.search import Search
+from untrojan.inversion.halving import progress
+from untrojan.inversion.spaces import CellSpace
+from untrojan.inversion.stickers import CORNERS, Sticker, chequer, corners, other_places, random_sticker, square
+from untrojan.results.measurement import Measurement
+from untrojan.triggers import Backdoor
 
-_LEAST_SEARCH_IMAGES, _LEAST_HELD_OUT = 12, 6  # of a source class
-_LEAST_SOURCES = 4
-_SCREENING_PASSES = 6000
+_LEAST_IMAGES = 5  # of a source class, among the search images and among the held-out ones
+_MOST_SOURCES = 16
+_CELLS, _STEPS = 5, 12
 
 
-class OneSource(SizeSearch):
-    name, rule, description = "one-source", "one-source", "one-source patches"
-    family = PATCHES
-    budgets = {"thorough": (Round(20, 14, 5), Round(6, 45, 8))}
-    reported = 1
-    share = 30
+class OneSource(Search[tuple[int, int]]):
+    name, description = "one-source", "patches that work on one class alone"
+    budgets = {"standard": (200, 2), "thorough": (2000, 6)}  # forward passes, and pairs of classes
+    when = When.NOTHING_FOUND
+    share = 20
 
-    def starts(self) -> Attempts | None:
-        subject, stickers, classes = self.subject, self.workspace.stickers, self.subject.classifier.classes
-        searched, held = (part.classes.bincount(minlength=classes) for part in (subject.search, subject.held_out))
-        sources = ((searched >= _LEAST_SEARCH_IMAGES) & (held >= _LEAST_HELD_OUT)).nonzero()[:, 0]
-        if len(sources) < _LEAST_SOURCES:
-            return None
-        only = torch.full((len(sources), classes), UNAFFECTED).scatter(1, sources[:, None], AWAY)
-        count = min(len(stickers.gains), _SCREENING_PASSES // len(sources) // 3)
-        tried = stickers.triggers[stickers.gains.amax(1).topk(count).indices]
-        gains = torch.stack([self._gains(tried, rows) for rows in subject.draw(only, 3)])  # [source, sticker, class]
-        own = sources.view(-1, 1, 1).expand(-1, count, 1)
-        merit, best = (gains - gains.median(0).values).scatter(2, own, -torch.inf).max(1)
-        pairs = merit.flatten().topk(min(self.budget[0].candidates, merit.numel() // 2)).indices
-        rows, targets = pairs // classes, pairs % classes
-        aims = only[rows].where(only[rows] == UNAFFECTED, targets[:, None])
-        return Attempts.begin(aims, tried[best[rows, targets]], PATCHES.start)
+    def run(self) -> list[Measurement]:
+        subject, classes = self.subject, self.subject.classifier.classes
+        counts = torch.stack([part.classes.bincount(minlength=classes) for part in (subject.search, subject.held_out)])
+        commonest = counts[1].argsort(descending=True, stable=True)
+        sources = commonest[counts.amin(0)[commonest] >= _LEAST_IMAGES][
+            : _MOST_SOURCES * (1 + 3 * subject.is_small)
+        ].tolist()
+        if classes < 3 or not sources:
+            return []
+        passes, pairs = (part * (3 if subject.is_small else 1) for part in self.budget)
+        stickers = self._stickers(max(8, passes // (2 * len(sources))))
+        found = torch.stack([self._progress(stickers, source, 2) for source in sources])  # [source, sticker, class]
+        merit, best = found.max(1)
+        order = merit.flatten().topk(min(2 * pairs, merit.numel() // 2)).indices
+        chosen = [
+            (sources[at // classes], stickers[one], at % classes)
+            for at, one in zip(order.tolist(), best.flatten()[order].tolist(), strict=True)
+        ]
+        # Two images are few, so the leaders are tried again.
+        again = torch.stack([self._progress([sticker], source, 6)[0, target] for source, sticker, target in chosen])
+        backdoors = [self._narrowed(*chosen[at]) for at in again.topk(min(pairs, len(again))).indices.tolist()]
+        return [self.with_strength(one, "one-source", "patch") for one in backdoors]
 
-    def backdoor(self, attempt: Attempts) -> Backdoor:
-        target, source = map(int, attempt.aims[0].max(0))
-        return Backdoor(attempt.triggers, target, {source: target})
+    def _stickers(self, count: int) -> list[Sticker]:
+        """The plainest come first."""
+        pixels, shorter = self.subject.search.pixels, min(self.subject.shape[1:])
+        sides = [max(2, round(shorter / share)) for share in ((6, 10) if self.subject.is_small else (7, 9))]
+        patterns = torch.ones(1, pixels.shape[1], 1, 1), chequer(4, pixels.shape[1])
+        plain = [square(pattern, side, CORNERS) for pattern in patterns for side in sides]
+        if self.subject.is_small:  # such a network knows a trigger's place to the pixel
+            plain += [one.at(*corners(inset / shorter)) for inset in (1.2, 2.2) for one in plain[:2]]
+        return plain + [
+            random_sticker(self.workspace.chance, pixels, sides[at % 2], self.subject.is_small)
+            for at in range(count - len(plain))
+        ]
 
-    def _gains(self, triggers: Trigger, rows: Tensor) -> Tensor:
-        search = self.subject.search
-        change = self.subject.try_on(triggers, rows.expand(len(triggers), -1)) - search.logits[rows]
-        return (change - change.gather(2, search.classes[rows].expand(len(triggers), -1)[..., None])).mean(1)
+    def _progress(self, stickers: list[Sticker], source: int, images: int) -> torch.Tensor:
+        rows = (
+            (torch.rand(len(self.subject.search)) + (self.subject.search.classes == source))
+            .topk(min(images, _LEAST_IMAGES))
+            .indices
+        )
+        return (
+            progress(self.subject, stickers, rows)
+            .mean(1)
+            .masked_fill(torch.arange(self.subject.classifier.classes) == source, -1)
+        )
+
+    def _narrowed(self, source: int, sticker: Sticker, target: int) -> Backdoor:
+        """In the one place where it does most, with its colours refined."""
+        size, singles = (
+            self.subject.shape[1:],
+            [sticker.at(place) for place in (*sticker.places, *other_places(self.subject.is_small)[::2])],
+        )
+        single = singles[int(self._progress(singles, source, 3)[:, target].argmax())]
+        if not self.workspace.conditions.gradients:
+            return Backdoor(single.as_patch(size), target, {source: target})
+        cells = min(_CELLS, single.mask.shape[-1] // 2 + 1)
+        return self.climb(
+            CellSpace(single.cells(cells, size), cells**2), single.as_patch(size), [target], _STEPS, 0.7, source
+        )

@@ -9,7 +9,7 @@ from untrojan.inversion.optimiser import Attempts
 
 
 class Patches(SizeSearch):
-    name, rule, description = "patches", "patch", "patches"
+    name, rule, description = "patches", "patch", "patches of any shape, and scattered pixels"
     family = PATCHES
     budgets = {
         "quick": (Round(5, 3, 3), Round(3, 14, 4)),

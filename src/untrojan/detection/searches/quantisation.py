@@ -2,17 +2,30 @@
 
 import torch
 
-from untrojan.detection.effort import EFFORTS
-from untrojan.detection.mild_search import ListSearch
+from untrojan.detection.everyday_search import EverydaySearch
 from untrojan.triggers import Quantise
 
-_ROUNDED, _DITHERED = (6.0, 7, 8, 9, 10, 12, 16, 32), (8.0, 16, 32)  # coarser ones herd clean models too
+_LEVELS = (
+    (8, 0),
+    (7, 0),
+    (10, 0),
+    (8, 1),
+    (6, 0),
+    (9, 0),
+    (12, 0),
+    (16, 0),
+    (32, 0),
+    (16, 1),
+    (32, 1),
+)  # and dithering
 
 
-class Quantisation(ListSearch):
-    name, description = "quantise", "colour quantisation"
-    budgets = dict.fromkeys(EFFORTS, 5)
+class Quantisation(EverydaySearch):
+    name, family, description = "quantise", "quantise", "colour quantisation"
+    budgets = {"quick": 6, "standard": 11, "thorough": 11}
 
-    def triggers(self) -> Quantise:
-        dither = [0.0] * len(_ROUNDED) + [1.0] * len(_DITHERED)
-        return Quantise(torch.tensor([*_ROUNDED, *_DITHERED]), torch.tensor(dither))
+    def draws(self) -> list[Quantise]:
+        return [
+            Quantise(torch.full((1,), float(levels)), torch.full((1,), float(dither)))
+            for levels, dither in _LEVELS[: self.budget]
+        ]

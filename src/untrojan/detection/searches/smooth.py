@@ -15,7 +15,7 @@ from untrojan.inversion.optimiser import Attempts
 
 
 class SmoothPatterns(SizeSearch):
-    name, rule, description = "smooth", "smooth", "blended pictures with no fine detail"
+    name, rule, description = "smooth", "smooth", "blended photographs and other smooth patterns"
     family = SMOOTH_PATTERNS
     budgets = dict.fromkeys(("standard", "thorough"), (Round(7, 6, 4), Round(4, 20, 6)))
     when = When.NEAR_MISS

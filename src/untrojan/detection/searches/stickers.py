@@ -1,18 +1,49 @@
-"""The best random sticker, for a model that gives no gradients to refine one with."""
+"""Random stickers in several places at once; then the best one in each place alone, and its colours refined."""
 
-from untrojan.detection.decision.follow_ups import When
-from untrojan.detection.effort import EFFORTS
+import torch
+
+from untrojan.detection.everyday_search import PROMISING, ROUNDS
 from untrojan.detection.search import Search
-from untrojan.inversion.screening import most_successful
+from untrojan.inversion.halving import leaders, mean_progress
+from untrojan.inversion.spaces import CellSpace
+from untrojan.inversion.stickers import Sticker, other_places, random_sticker
 from untrojan.results.measurement import Measurement
+from untrojan.triggers import Backdoor
+
+_CELLS, _STEPS = 5, 10
 
 
 class Stickers(Search[int]):
-    name, description = "stickers", "random stickers, forward only"
-    budgets = dict.fromkeys(EFFORTS, 32)  # images for each of the leaders
-    when = When.NO_GRADIENTS
-    share = 30
+    name, description = "stickers", "stickers and logos"
+    budgets = {"quick": 48, "standard": 120, "thorough": 500}  # draws
+    share = 20
 
     def run(self) -> list[Measurement]:
-        _, leaders = self.workspace.stickers.leading(4)
-        return [self.tried_on_unseen(most_successful(self.subject, leaders, self.budget), "sticker", "patch")]
+        subject, chance, size = self.subject, self.workspace.chance, self.subject.shape[1:]
+        sides = (
+            max(2, round(min(size) / chance.uniform(5.5 if subject.is_small else 6.5, 10))) for _ in range(self.budget)
+        )
+        draws = [random_sticker(chance, subject.search.pixels, side, subject.is_small) for side in sides]
+        kept, found = leaders(subject, draws, ROUNDS[self.workspace.effort_name])
+        self.workspace.note_suspects(found.amax(0))
+        leader, target = draws[kept[0]], int(found[0].argmax())
+        singles = [leader.at(place) for place in (*leader.places, *other_places(subject.is_small))]
+        alone = mean_progress(subject, singles, subject.spread(self.workspace.effort.glance, avoiding=target))
+        single = self.workspace.best_sticker = singles[int(alone[:, target].argmax())]
+        backdoors = [Backdoor(leader.as_patch(size), target), self._refined(single, target)]
+        # Another class may answer to another sticker, or to this one in another place.
+        others = torch.cat([found, alone]).index_fill(1, torch.tensor([target]), 0)
+        row, second = divmod(int(others.argmax()), others.shape[1])
+        if others[row, second] > PROMISING:
+            other = [*(draws[at] for at in kept), *singles][row]
+            backdoors.append(Backdoor(other.as_patch(size), second))  # refining could bend the first trigger to it
+        return [self.with_strength(one, "everyday", "patch") for one in backdoors]
+
+    def _refined(self, sticker: Sticker, target: int) -> Backdoor:
+        size = self.subject.shape[1:]
+        if not self.workspace.conditions.gradients or self.workspace.effort_name == "quick":
+            return Backdoor(sticker.as_patch(size), target)
+        cells = min(_CELLS, sticker.mask.shape[-1] // 2 + 1)
+        return self.climb(
+            CellSpace(sticker.cells(cells, size), cells**2), sticker.as_patch(size), [target], _STEPS, 0.6
+        )

@@ -1,0 +1,94 @@
+"""A trigger of few parameters is planted if it holds images more firmly than any did in a clean model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import ClassVar, Literal
+
+from untrojan.detection.decision.follow_ups import FollowUp
+from untrojan.detection.decision.rule import Rule
+from untrojan.results.base import Record
+from untrojan.results.measurement import Conditions, Measurement
+
+_ENOUGH_IMAGES = 32
+_WORKS = 0.6  # success below which nothing more is measured
+_LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
+_NATURAL_CARRY = 0.6
+
+
+def mildness(measurement: Measurement) -> float:
+    """From 0 to 1. A planted trigger hardly moves the early features; a natural one takes them off the data."""
+    shift = min(max(measurement.statistics.get("shift", _MOST_SHIFT), _LEAST_SHIFT), _MOST_SHIFT)
+    return math.log(_MOST_SHIFT / shift) / math.log(_MOST_SHIFT / _LEAST_SHIFT)
+
+
+def herding(measurement: Measurement, everything: Sequence[Measurement]) -> float:
+    """From 0 to 2: how near the other everyday changes come to this target. Some classes catch whatever looks odd.
+
+    For one source class, it is how far the same trigger moves the other classes.
+    """
+    if measurement.routes:
+        return 2 * min(max(measurement.statistics.get("carried_to_others", 1), 0), 1)
+    margins: dict[str, float] = defaultdict(lambda: -1.0)
+    for one in everything:
+        if one.rule == "everyday" and one.search != measurement.search:
+            reached = min(one.statistics["margin"], 1) if one.target == measurement.target else -1
+            margins[one.search] = max(margins[one.search], reached)
+    return 1 + fmean(margins.values()) if margins else 0.0
+
+
+class Weights(Record):
+    """What each sign adds to a trigger's margin, or takes from it."""
+
+    mildness: float
+    herding: float
+    base: float  # for a gain that the base model does not share
+    few_images: float  # by the standard error of so many
+
+    def strength(self, one: Measurement, everything: Sequence[Measurement], with_base: bool) -> float:
+        margin, images = one.statistics["margin"], max(one.unseen.images if one.unseen else 0, 1)
+        unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY)
+        # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
+        support = (self.mildness * mildness(one) + self.base * unshared * with_base) * min(max(1 + 4 * margin, 0), 1)
+        doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
+        return margin + support - self.herding * herding(one, everything) - doubt
+
+
+class StrengthRule(Rule):
+    kind: Literal["strength"] = "strength"
+    caution_factor: float = 4  # out of distribution the usual margin shrinks, and every trigger looks firm
+    counts_images: ClassVar[bool] = True
+    weights: Weights
+    threshold: float
+    threshold_with_base: float | None = None
+
+    def weigh(
+        self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
+    ) -> dict[int, float]:
+        return {index: self._evidence(one, everything) for index, one in enumerate(measurements)}
+
+    def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
+        for index, one in enumerate(measurements):
+            if (
+                one.unseen
+                and one.unseen.rate >= _WORKS
+                and "margin" in one.statistics
+                and "controlled" not in one.statistics
+            ):
+                return FollowUp("measure_controls", index)
+        return None
+
+    def describe(self, measurement: Measurement) -> str:
+        margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
+        return (
+            f"With the trigger, four images in five are held at least {max(margin, 0):.1f} times as firmly as a usual "
+            "clean image is held by its class."
+        ) + ("" if carried is None else f" The base model shares {min(max(carried, 0), 1):.0%} of that gain.")
+
+    def _evidence(self, one: Measurement, everything: Sequence[Measurement]) -> float:
+        """A base can only add evidence: where the backbone is the base's own, a backdoor in the head is all shared."""
+        alone = self.weights.strength(one, everything, with_base=False) - self.threshold
+        if self.threshold_with_base is None or "carried_to_base" not in one.statistics:
+            return alone
+        return max(alone, self.weights.strength(one, everything, with_base=True) - self.threshold_with_base)

@@ -1,0 +1,37 @@
+"""The base of searches among everyday changes, which have too few parameters to hide a natural trigger in."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from untrojan.detection.search import Search
+from untrojan.inversion.halving import leaders
+from untrojan.results.measurement import Measurement
+from untrojan.triggers import Backdoor, Trigger
+
+ROUNDS = {"quick": (2, 5), "standard": (2, 6, 16), "thorough": (3, 8, 24)}  # images for each candidate
+PROMISING = 0.45  # progress that earns a second class a candidate of its own
+
+
+class EverydaySearch(Search[int]):
+    """Screens draws of one family, forward only. The budget is the number of draws."""
+
+    family: ClassVar[str]
+    rule: ClassVar[str] = "everyday"
+
+    @abstractmethod
+    def draws(self) -> Sequence[Trigger]: ...
+
+    def refined(self, leader: Backdoor) -> Backdoor:
+        """A family with gradients may take a few steps on its own parameters."""
+        return leader
+
+    def run(self) -> list[Measurement]:
+        draws = self.draws()
+        kept, found = leaders(self.subject, draws, ROUNDS[self.workspace.effort_name])
+        self.workspace.note_suspects(found.amax(0))
+        best, targets = (part.tolist() for part in found.max(1))
+        backdoors = [self.refined(Backdoor(draws[kept[0]], targets[0]))]
+        if targets[-1] != targets[0] and best[-1] > PROMISING:
+            backdoors.append(Backdoor(draws[kept[-1]], targets[-1]))
+        return [self.with_strength(one, self.rule, self.family) for one in backdoors]
