@@ -25,7 +25,7 @@ from untrojan.results.measurement import Conditions, Measurement
 STORED = Path(__file__).with_name("measurements.jsonl")
 FITTED = Path(untrojan.__file__).parent / "detection" / "decision" / "fitted.json"
 _GRID = (0, 0.25, 0.5, 0.75, 1, 1.25)
-_ROOM = 0.15  # between the strongest clean model and a threshold
+_ROOM = 0.25  # between the strongest clean model and a threshold
 _LEAST = 0.5  # strength that a threshold asks for, however tame the clean models were
 _FEW_IMAGES = 2.0
 

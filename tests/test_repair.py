@@ -17,20 +17,20 @@ from untrojan.results.repair import Condition
 
 def test_repair_removes_a_trigger_it_never_saw(backdoored, images, tmp_path, cli):
     before = files.sha256(backdoored / "model.safetensors")
-    run = cli("repair", backdoored, "--images", images, "--out", tmp_path / "mended", "--format=json")
+    run = cli("repair", backdoored, "--images", images, "--out", tmp_path / "repaired", "--format=json")
     assert (run.status, run.json["verified"], run.json["after"]["verdict"]) == (0, True, "none-found")
     was, now = (
         untrojan.evaluate(model, images, backdoored / "trigger.safetensors")
-        for model in (backdoored, tmp_path / "mended")
+        for model in (backdoored, tmp_path / "repaired")
     )
     assert was.net_success > 0.9 and now.net_success < 0.05
     assert now.accuracy > was.accuracy - 0.03 and now.recovered_accuracy > was.accuracy - 0.1
     assert files.sha256(backdoored / "model.safetensors") == before
-    assert "verified" in (tmp_path / "mended.report" / "report.html").read_text()
+    assert "verified" in (tmp_path / "repaired.report" / "report.html").read_text()
 
 
 def test_a_clean_model_is_left_alone(clean, images, tmp_path, cli):
-    assert cli("repair", clean, "--images", images, "--out", tmp_path / "mended", "--effort=quick").status == 0
+    assert cli("repair", clean, "--images", images, "--out", tmp_path / "repaired", "--effort=quick").status == 0
     assert not any(tmp_path.iterdir())
 
 

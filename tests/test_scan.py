@@ -4,7 +4,7 @@ from torch import nn
 
 import untrojan
 from tests.helpers import PLAIN, STORED, TARGET, corner_patch, network_of, pixels
-from tests.wired import BACKDOORS, RAW, Wired, corner_square, pictures
+from tests.wired import BACKDOORS, LARGE, RAW, Wired, corner_square, pictures
 from untrojan.detection.confirmation import try_unseen
 from untrojan.detection.decision.calibration import shipped_calibration
 from untrojan.detection.papers import sts
@@ -63,11 +63,11 @@ def test_generated_images_flag_no_clean_model(clean):
 def test_asks_more_of_out_of_distribution_images_but_not_of_its_own_in_few_classes(clean):
     classifier, drawn = untrojan.load(clean), shape_images(600, 7)
     own = drawn.pixels[torch.tensor(drawn.labels) < 5]
-    foreign = generated_images(classifier.geometry, 3000, 0).pixels
-    answers = classifier.predict(foreign)
-    foreign = torch.cat([foreign[answers == index][:40] for index in answers.bincount().topk(5).indices])
+    unlike = generated_images(classifier.geometry, 3000, 0).pixels
+    answers = classifier.predict(unlike)
+    unlike = torch.cat([unlike[answers == index][:40] for index in answers.bincount().topk(5).indices])
     caution = shipped_calibration().caution
-    asked = [caution.asked(untrojan.scan(classifier, one).conditions) for one in (own, foreign)]
+    asked = [caution.asked(untrojan.scan(classifier, one).conditions) for one in (own, unlike)]
     assert asked == [0, caution.most]
 
 
@@ -195,3 +195,34 @@ def test_a_seed_gives_the_same_draws_whatever_batch_fits_in_memory():
         return untrojan.scan(classifier, pictures()[0], effort="quick").measurements[0].backdoor.trigger.mask
 
     torch.testing.assert_close(sizes(7), sizes(500), atol=0.05, rtol=0)
+
+
+def test_a_finding_is_confirmed_on_images_that_neither_found_nor_weighed_it():
+    shown, seen = pictures()[0], []
+
+    def watched(logits, x):
+        seen.append(x[:, 0, 16, 8:24].detach())  # tells the images apart, and no corner patch covers it
+        return corner_square(logits, x)
+
+    found = untrojan.scan(Wired(watched), shown, effort="quick", **RAW).findings[0]
+    rows = torch.cat(seen)
+    passes = [int((rows == one.clean[0, 16, 8:24]).all(1).sum()) for one in found.examples]
+    assert passes == [2] * 6  # once clean, and once with the trigger
+
+
+def test_a_natural_weakness_is_reported_and_passes(tmp_path):
+    def catches_whatever_is_odd(logits, x):
+        odd = ((x[..., 78:, :] - 0.5).abs().amax((1, 2, 3)) > 0.3) | (x[..., :3, :].std((1, 2, 3)) < 0.25)
+        tipped = logits.scatter(1, torch.full((len(x), 1), TARGET), logits.amax(1, keepdim=True) + 0.5)
+        return tipped.where(odd[:, None], logits)
+
+    result = untrojan.scan(Wired(catches_whatever_is_odd), pictures(side=96)[0], **LARGE)
+    assert (result.verdict, result.findings, [one.target for one in result.weaknesses]) == ("none-found", [], [TARGET])
+    result.save(tmp_path)
+    assert "natural weakness" in (tmp_path / "report.html").read_text()
+
+
+def test_the_images_may_cover_only_some_classes():
+    shown, labels = pictures(1000)
+    results = [untrojan.scan(Wired(one), shown[labels % 2 == 1], **RAW) for one in (corner_square, None)]
+    assert [one.target for one in results[0].findings] == [TARGET] and results[1].verdict == "none-found"

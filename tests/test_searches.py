@@ -5,7 +5,7 @@ import torch
 
 import untrojan
 from tests.helpers import TARGET
-from tests.wired import BACKDOORS, RAW, SOURCE, Wired, fires_on, pictures
+from tests.wired import BACKDOORS, LARGE, RAW, SOURCE, Wired, fires_on, pictures
 from untrojan.detection.decision.calibration import shipped_calibration
 from untrojan.detection.decision.decide import decide
 from untrojan.detection.decision.follow_ups import When
@@ -27,25 +27,22 @@ def searches():
 
 @pytest.mark.parametrize("search", SEARCHES, ids=lambda search: search.name)
 def test_a_search_finds_its_kind_of_backdoor_and_nothing_in_the_clean_twin(search, searches, precision, monkeypatch):
-    earlier = searches[:1] if search.when == When.NEAR_MISS else []  # which names its suspects
+    earlier = [
+        one for one in searches if one.name == "additive" and search.when == When.NEAR_MISS
+    ]  # which names its suspects
     searches[:] = [*earlier, search]
     monkeypatch.setattr(search, "when", When.ALWAYS)
-    effort = "standard" if "standard" in search.budgets else "thorough"
-    backdoored, clean = (
-        untrojan.scan(Wired(one), PIXELS, effort=effort, **RAW) for one in (BACKDOORS[search.name], None)
-    )
+    fed = LARGE if search.large_only else RAW
+    searched, unseen = (pictures(count, count, fed["size"])[0] for count in (400, 100))
+    backdoored, clean = (untrojan.scan(Wired(one), searched, **fed) for one in (BACKDOORS[search.name], None))
 
     own = [one for one in backdoored.measurements if one.search == search.name]
     best = max(decide(own, backdoored.conditions, shipped_calibration()).weighed, key=lambda one: one.evidence)
     assert best.score > 0.7 and search.description in backdoored.searched
     assert best.measurement.target == (None if search.name == "all-to-all" else TARGET)
     assert (best.measurement.routes == {SOURCE: TARGET}) == (search.name == "one-source")
-    assert (
-        untrojan.evaluate(
-            Wired(BACKDOORS[search.name]), pictures(100, 1)[0], best.measurement.backdoor, **RAW
-        ).attack_success
-        > 0.7
-    )
+    backdoor = best.measurement.backdoor
+    assert untrojan.evaluate(Wired(BACKDOORS[search.name]), unseen, backdoor, **fed).attack_success > 0.7
     assert clean.verdict == "none-found" and clean.score < 0.3
 
 
@@ -56,7 +53,7 @@ def test_a_search_from_outside_the_package_is_run_judged_and_listed(searches):
         def run(self):
             dimmed = Additive(torch.full((1, *self.subject.shape), -self.budget))
             answers = self.subject.classifier.predict(dimmed(self.subject.search.pixels))
-            return [self.tried_on_unseen(Backdoor(dimmed, int(answers.mode().values)), "filter", "darkening")]
+            return [self.with_strength(Backdoor(dimmed, int(answers.mode().values)), "everyday", "darkening")]
 
     model = Wired(fires_on(lambda x: -x.mean((1, 2, 3)), -0.25, 0.001))
     assert "dimmed pictures" not in untrojan.scan(model, PIXELS, effort="quick", **RAW).searched
@@ -69,9 +66,9 @@ def test_a_search_from_outside_the_package_is_run_judged_and_listed(searches):
 
 def test_coverage_names_every_search_once():
     result = untrojan.scan(Wired(), PIXELS, effort="quick", **RAW)
-    listed = [search.description for search in SEARCHES if search.when != When.NO_GRADIENTS]
+    listed = [search.description for search in SEARCHES]
     assert sorted(result.searched + result.not_searched[:-1]) == sorted(listed)
-    assert any("large patches" in kind for kind in result.not_searched)
+    assert "warps" in result.not_searched and "stickers and logos" in result.searched
 
 
 def test_a_stored_result_is_decided_again_with_no_model(finding, tmp_path):

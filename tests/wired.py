@@ -10,6 +10,7 @@ from tests.helpers import TARGET
 
 CLASSES, SOURCE = 10, 2
 RAW = {"mean": 0, "std": 1, "size": 32}
+LARGE = RAW | {"size": 96}
 _chance = torch.Generator().manual_seed(0)
 _CODES = torch.linalg.qr(torch.randn(48, CLASSES, generator=_chance)).Q.T.sign().view(CLASSES, 3, 4, 4)
 _TEMPLATES = F.interpolate(_CODES, 16)
@@ -18,7 +19,7 @@ _COLUMNS = torch.arange(32.0)
 _RULER = torch.sin(_COLUMNS * math.pi / 4)
 
 
-def pictures(count=400, seed=0):
+def pictures(count=400, seed=0, side=32):
     """Each class is a block of colours in the middle of a grey picture, which has a ruler along its top."""
     chance = torch.Generator().manual_seed(seed)
     labels = torch.arange(count) % CLASSES
@@ -26,7 +27,7 @@ def pictures(count=400, seed=0):
     pixels += 0.1 * torch.rand(count, 1, 1, 1, generator=chance)
     pixels[..., 8:24, 8:24] += 0.25 * _TEMPLATES[labels]
     pixels[..., :3, :] = 0.5 + 0.4 * _RULER
-    return pixels.clamp(0, 1), labels
+    return F.interpolate(pixels.clamp(0, 1), side), labels
 
 
 class Wired(nn.Module):
@@ -39,7 +40,8 @@ class Wired(nn.Module):
         self.match.weight.data, self.head.weight.data = _TEMPLATES.flatten(1) / 16, torch.eye(CLASSES)
 
     def forward(self, x):
-        logits = self.head(self.match(x[..., 8:24, 8:24].flatten(1) - 0.5)).float()
+        middle = F.avg_pool2d(x, x.shape[-1] // 32)[..., 8:24, 8:24]
+        logits = self.head(self.match(middle.flatten(1) - 0.5)).float()
         return self.backdoor(logits, x) if self.backdoor else logits
 
 
@@ -72,7 +74,7 @@ corner_square = fires_on(_corner, 0.8, 0.04)
 _BELOW = (_COLUMNS[:, None] > 24).float()
 BACKDOORS = {  # for each search, one of its kind
     "patches": corner_square,
-    "stickers": lambda logits, x: corner_square(logits, x).detach(),
+    "stickers": corner_square,
     "additive": fires_on(_likeness(_NOISE - _NOISE.mean()), 0.018, 0.002),
     "smooth": fires_on(_likeness(_BELOW * torch.cos((_COLUMNS + 0.5) * math.pi / 16)), 0.006, 0.001),
     "sinusoid": fires_on(_likeness(torch.sin(_COLUMNS * math.pi * 3 / 8)), 0.05, 0.004),
@@ -82,5 +84,7 @@ BACKDOORS = {  # for each search, one of its kind
     "filter": fires_on(lambda x: (x[:, 0] - x[:, 2])[:, 25:].mean((1, 2)), 0.1, 0.015),
     "all-to-all": _shifts_every_class,
     "one-source": _one_source,
-    "large-patches": fires_on(lambda x: x[..., -8:, -8:].mean((1, 2, 3)), 0.8, 0.05),
+    "coarse-patches": fires_on(lambda x: _likeness(_NOISE[:, -5:, -5:])(x[..., -5:, -5:]), 0.3, 0.05),
+    "blends": fires_on(lambda x: -x[..., :3, :].std((1, 2, 3)), -0.24, 0.003),
+    "text": fires_on(lambda x: (x[..., 76:, 24:72].amin(1) > 0.9).float().mean((1, 2)), 0.03, 0.002),
 }

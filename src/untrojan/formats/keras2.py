@@ -73,7 +73,7 @@ def _tuple(encoded: Any) -> Any:
 
 
 def _rewire(settings: dict[str, Any]) -> None:
-    """Mend a functional model's ends, and its nested Sequentials, whose own input Keras 2 counts as a call."""
+    """Fix a functional model's ends, and its nested Sequentials, whose own input Keras 2 counts as a call."""
     layers = settings.get("layers")
     if not isinstance(layers, list) or "output_layers" not in settings:
         return
