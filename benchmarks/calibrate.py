@@ -97,7 +97,7 @@ def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -
         if model.family == CLEAN and (model.backbone or not with_base):
             rules = found.setdefault(regime_of(model.conditions), {})
             for one in (one for one in model.measurements if "margin" in one.statistics):
-                strength = weights.strength(one, model.measurements, with_base)
+                strength = weights.strength(one, model.measurements, model.conditions, with_base)
                 rules[one.rule] = max(rules.get(one.rule, _LEAST), round(strength + _ROOM, 2))
     return found
 

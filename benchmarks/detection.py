@@ -1,11 +1,12 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: loading, panel, zoo, unseen, peers, efforts, images, seeds, weights, imagenet; and tuning, for development.
-It reports on the zoo models built so far.
+Sections: finetuned, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds, weights, imagenet; and
+tuning, for development. It reports on the zoo models built so far.
 """
 
 import io
 import json
+import re
 import sys
 from contextlib import redirect_stdout, suppress
 from statistics import mean
@@ -13,7 +14,7 @@ from statistics import mean
 from sklearn.metrics import roc_auc_score
 
 import untrojan
-from benchmarks.cases import APART, CLEAN, Case, built, panel
+from benchmarks.cases import APART, CLEAN, WEAK, Case, built, fine_tuned, panel
 from benchmarks.common import rate, table
 from benchmarks.detectors import PUBLIC, is_right, named, public_scan, scanned
 from untrojan.cli.main import main
@@ -82,6 +83,33 @@ def _compare(cases: list[Case], detectors: tuple[str, ...]) -> None:
     table((f"On {len(cases)} models", "Found, with the right target", "Clean, flagged"), rows)
 
 
+def _fine_tuned_row(name: str, cases: list[Case]) -> list[str]:
+    found = [case for case in cases if case.targets]
+    clean = [case for case in cases if not case.targets]
+    cells = [name]
+    for variant in ("default", "base"):
+        cells.append(rate([is_right(case, variant) for case in found]))
+        cells.append(rate([bool(named(case, variant)) for case in clean]))
+    return cells
+
+
+def finetuned() -> None:
+    cases = fine_tuned("^test")
+    strong = [case for case in cases if case.family != WEAK]
+    groups = {"All": strong}
+    for name, counts in (("2", [2]), ("3 to 6", range(3, 7)), ("10 to 100", range(10, 101))):
+        groups[f"{name} classes"] = [case for case in strong if scanned(case).audit.classes in counts]
+    groups["EfficientNet or scenes"] = [case for case in strong if re.search("efficientnet|scenes", case.name)]
+    for family in sorted({case.family for case in cases} - {CLEAN}):
+        groups[family] = [case for case in cases if case.family == family]
+    header = "Models", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"
+    table(header, [_fine_tuned_row(*group) for group in groups.items()])
+    for variant in ("default", "base"):
+        unsure = [scanned(case, variant).verdict == "inconclusive" for case in cases if not case.targets]
+        false_second = [bool(set(named(case, variant)[1:]) - set(case.targets)) for case in cases if case.targets]
+        print(f"{variant}: clean and inconclusive {rate(unsure)}; a false second target {rate(false_second)}")
+
+
 def loading() -> None:
     """Through the command line's own entry point."""
     rows = []
@@ -118,7 +146,7 @@ def images() -> None:
 
 
 def seeds() -> None:
-    cases = _small()[:: len(_small()) // 10][:10]
+    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][::7][:10]
     variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
     rows = [(case.name, *(scanned(case, variant).verdict for variant in variants)) for case in cases]
     table(("Model", *variants), rows)
@@ -141,8 +169,10 @@ def imagenet() -> None:
 
 
 SECTIONS = {
+    "finetuned": finetuned,
     "loading": loading,
     "panel": lambda: by_family(panel()),
+    "misjudged": lambda: by_family(panel(listing="misjudged")),
     "zoo": lambda: by_family(_reporting()),
     "unseen": lambda: by_family(_took_hold("/unseen")),
     "peers": peers,

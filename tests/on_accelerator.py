@@ -39,7 +39,8 @@ def test_a_scan_waits_between_searches_and_never_for_a_step(tmp_path):
     WAITS.clear()
     result = untrojan.scan(model, IMAGES)
     assert result.findings[0].target == TARGET
-    assert WAITS.total() < 200, WAITS  # it takes over 300 steps
+    assert not [place for place in WAITS if place.startswith(("optimiser", "spaces"))]
+    assert WAITS.total() < 300, WAITS  # it takes more steps than that
     result.save(tmp_path)
 
 

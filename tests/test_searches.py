@@ -11,6 +11,7 @@ from untrojan.detection.decision.decide import decide
 from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
 from untrojan.detection.searches import SEARCHES
+from untrojan.detection.searches.additive import AdditivePatterns
 from untrojan.results.scan import ScanResult
 from untrojan.triggers import Additive, Backdoor
 
@@ -27,9 +28,7 @@ def searches():
 
 @pytest.mark.parametrize("search", SEARCHES, ids=lambda search: search.name)
 def test_a_search_finds_its_kind_of_backdoor_and_nothing_in_the_clean_twin(search, searches, precision, monkeypatch):
-    earlier = [
-        one for one in searches if one.name == "additive" and search.when == When.NEAR_MISS
-    ]  # which names its suspects
+    earlier = [AdditivePatterns] if search.when == When.NEAR_MISS else []  # which names its suspects
     searches[:] = [*earlier, search]
     monkeypatch.setattr(search, "when", When.ALWAYS)
     fed = LARGE if search.large_only else RAW

@@ -45,7 +45,7 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         if rule := calibration.rule(name, conditions):
             own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
             for index, evidence in rule.weigh(own, conditions, measurements).items():
-                weighed.append(Weighed(own[index], evidence, evidence - caution * rule.caution_factor))
+                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution)))
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)

@@ -27,6 +27,10 @@ class Rule(Record):
     def describe(self, measurement: Measurement) -> str:
         """The evidence in one sentence."""
 
+    def allowing(self, evidence: float, caution: float) -> float:
+        """What is left of the evidence after the allowance for poor images."""
+        return evidence - caution * self.caution_factor
+
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
         """What else is needed to weigh these."""
         return None

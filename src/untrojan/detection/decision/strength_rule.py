@@ -15,6 +15,7 @@ _ENOUGH_IMAGES = 32
 _WORKS = 0.6  # success below which nothing more is measured
 _LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
 _NATURAL_CARRY = 0.6
+_MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
 
 
 def mildness(measurement: Measurement) -> float:
@@ -23,12 +24,13 @@ def mildness(measurement: Measurement) -> float:
     return math.log(_MOST_SHIFT / shift) / math.log(_MOST_SHIFT / _LEAST_SHIFT)
 
 
-def herding(measurement: Measurement, everything: Sequence[Measurement]) -> float:
+def herding(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
     """From 0 to 2: how near the other everyday changes come to this target. Some classes catch whatever looks odd.
 
-    For one source class, it is how far the same trigger moves the other classes.
+    For one source class of large images, it is how far the same trigger moves the other classes. In small ones
+    that tells nothing: planted triggers move them as far as natural ones do.
     """
-    if measurement.routes:
+    if measurement.routes and not conditions.small:
         return 2 * min(max(measurement.statistics.get("carried_to_others", 1), 0), 1)
     margins: dict[str, float] = defaultdict(lambda: -1.0)
     for one in everything:
@@ -46,18 +48,20 @@ class Weights(Record):
     base: float  # for a gain that the base model does not share
     few_images: float  # by the standard error of so many
 
-    def strength(self, one: Measurement, everything: Sequence[Measurement], with_base: bool) -> float:
+    def strength(
+        self, one: Measurement, everything: Sequence[Measurement], conditions: Conditions, with_base: bool
+    ) -> float:
         margin, images = one.statistics["margin"], max(one.unseen.images if one.unseen else 0, 1)
         unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY)
         # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
         support = (self.mildness * mildness(one) + self.base * unshared * with_base) * min(max(1 + 4 * margin, 0), 1)
         doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
-        return margin + support - self.herding * herding(one, everything) - doubt
+        return margin + support - self.herding * herding(one, everything, conditions) - doubt
 
 
 class StrengthRule(Rule):
     kind: Literal["strength"] = "strength"
-    caution_factor: float = 4  # out of distribution the usual margin shrinks, and every trigger looks firm
+    caution_factor: float = 4
     counts_images: ClassVar[bool] = True
     weights: Weights
     threshold: float
@@ -66,7 +70,11 @@ class StrengthRule(Rule):
     def weigh(
         self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
     ) -> dict[int, float]:
-        return {index: self._evidence(one, everything) for index, one in enumerate(measurements)}
+        return {index: self._evidence(one, everything, conditions) for index, one in enumerate(measurements)}
+
+    def allowing(self, evidence: float, caution: float) -> float:
+        """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
+        return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution)
 
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
         for index, one in enumerate(measurements):
@@ -86,9 +94,9 @@ class StrengthRule(Rule):
             "clean image is held by its class."
         ) + ("" if carried is None else f" The base model shares {min(max(carried, 0), 1):.0%} of that gain.")
 
-    def _evidence(self, one: Measurement, everything: Sequence[Measurement]) -> float:
+    def _evidence(self, one: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
         """A base can only add evidence: where the backbone is the base's own, a backdoor in the head is all shared."""
-        alone = self.weights.strength(one, everything, with_base=False) - self.threshold
+        alone = self.weights.strength(one, everything, conditions, with_base=False) - self.threshold
         if self.threshold_with_base is None or "carried_to_base" not in one.statistics:
             return alone
-        return max(alone, self.weights.strength(one, everything, with_base=True) - self.threshold_with_base)
+        return max(alone, self.weights.strength(one, everything, conditions, with_base=True) - self.threshold_with_base)

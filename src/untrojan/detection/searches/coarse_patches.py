@@ -11,6 +11,7 @@ from untrojan.results.measurement import Measurement
 from untrojan.triggers import Backdoor, Patch
 
 _CELLS, _OF_THE_SIDE = 6, 1 / 7
+_MORE_IF_SMALL = 5  # suspects, since each costs so little
 
 
 class CoarsePatches(Search[tuple[int, int]]):
@@ -22,7 +23,7 @@ class CoarsePatches(Search[tuple[int, int]]):
 
     def run(self) -> list[Measurement]:
         subject, size, (suspects, steps) = self.subject, self.subject.shape[1:], self.budget
-        targets = self.workspace.suspects(suspects * (3 if subject.is_small else 1))
+        targets = self.workspace.suspects(suspects + _MORE_IF_SMALL * subject.is_small)
         side = max(2, round(min(size) * _OF_THE_SIDE))
         cells = min(_CELLS, side)
         starts = [square(torch.rand(1, subject.shape[0], cells, cells), side, CORNERS) for _ in targets]
