@@ -17,7 +17,7 @@ import untrojan
 from benchmarks import common
 from benchmarks.cases import APART, CLEAN, WEAK, Case, built, fine_tuned, panel
 from untrojan.core import files
-from untrojan.detection.decision.calibration import Calibration, Fitted, regime_of, shipped_calibration
+from untrojan.detection.decision.calibration import Calibration, Fitted, Regime, regime_of, shipped_calibration
 from untrojan.detection.decision.decide import Decision, decide
 from untrojan.detection.decision.strength_rule import Weights
 from untrojan.results.measurement import Conditions, Measurement
@@ -25,6 +25,8 @@ from untrojan.results.measurement import Conditions, Measurement
 STORED = Path(__file__).with_name("measurements.jsonl")
 FITTED = Path(untrojan.__file__).parent / "detection" / "decision" / "fitted.json"
 _GRID = (0, 0.25, 0.5, 0.75, 1, 1.25)
+_FOREIGN_GRID = (0, 1, 1.5, 2)
+_DRASTIC_MARGIN = {"large": 0.5, "small": None}  # in a large image, a climb reaches any margin
 _ROOM = 0.25  # between the strongest clean model and a threshold
 _LEAST = 0.5  # strength that a threshold asks for, however tame the clean models were
 _FEW_IMAGES = 2.0
@@ -91,34 +93,44 @@ def stored() -> list[Measured]:
     return [Measured(**row) for row in rows]
 
 
-def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -> dict[str, dict[str, float]]:
-    found: dict[str, dict[str, float]] = {}
+def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -> dict[str, float]:
+    found: dict[str, float] = {}
     for model in models:
         if model.family == CLEAN and (model.backbone or not with_base):
-            rules = found.setdefault(regime_of(model.conditions), {})
             for one in (one for one in model.measurements if "margin" in one.statistics):
                 strength = weights.strength(one, model.measurements, model.conditions, with_base)
-                rules[one.rule] = max(rules.get(one.rule, _LEAST), round(strength + _ROOM, 2))
+                found[one.rule] = max(found.get(one.rule, _LEAST), round(strength + _ROOM, 2))
     return found
 
 
-def fit(models: Sequence[Measured]) -> Fitted:
-    """The weights that find most fine-tuned backdoors, by the widest gaps, with every clean model below a threshold."""
-    backdoored = [one for one in models if one.backbone and one.targets]
+def _fit_regime(regime: Regime, everything: Sequence[Measured]) -> Fitted:
+    """The weights that find most backdoors, by the widest gaps, with every clean model below a threshold."""
+    models = [one for one in everything if regime_of(one.conditions) == regime]
 
-    def fitted(mildness: float, herding: float, base: float) -> Fitted:
-        weights = Weights(mildness=mildness, herding=herding, base=base, few_images=_FEW_IMAGES)
-        alone, with_base = (_thresholds(models, weights, one) for one in (False, True))
-        return Fitted(format_version=1, weights=weights, thresholds=alone, thresholds_with_base=with_base)
+    def fitted(mildness: float, foreignness: float, herding: float, base: float = 0) -> Fitted:
+        signs = {"mildness": mildness, "foreignness": foreignness, "herding": herding, "base": base}
+        weights = Weights(**signs, few_images=_FEW_IMAGES, drastic_margin=_DRASTIC_MARGIN[regime])
+        alone = {regime: _thresholds(models, weights, False)}
+        with_base = {regime: _thresholds(models, weights, True)} if base else {}
+        return Fitted(format_version=1, weights={regime: weights}, thresholds=alone, thresholds_with_base=with_base)
 
-    def merit(trial: Fitted, with_base: bool) -> float:
-        weighed = ((one, one.decided(trial, with_base).weighed) for one in backdoored)
+    def merit(trial: Fitted) -> float:
+        weighed = ((one, one.decided(trial, with_base=True).weighed) for one in models if one.targets)
         return sum(
             max([0, *(it.score for it in found if it.measurement.target in one.targets)]) for one, found in weighed
         )
 
-    best = max((fitted(*pair, 0) for pair in product(_GRID, _GRID)), key=lambda trial: merit(trial, False)).weights
-    return max((fitted(best.mildness, best.herding, base) for base in _GRID), key=lambda trial: merit(trial, True))
+    foreign = _FOREIGN_GRID if regime == "large" else [0]  # it is not measured in small images
+    best = max((fitted(*signs) for signs in product(_GRID, foreign, _GRID)), key=merit).weights[regime]
+    bases = _GRID if any(one.backbone for one in models) else [0]
+    return max((fitted(best.mildness, best.foreignness, best.herding, base) for base in bases), key=merit)
+
+
+def fit(models: Sequence[Measured]) -> Fitted:
+    large, small = (_fit_regime(regime, models) for regime in ("large", "small"))
+    return large.model_copy(
+        update={"weights": large.weights | small.weights, "thresholds": large.thresholds | small.thresholds}
+    )
 
 
 def _row(name: str, judged: list[tuple[Measured, Fitted]]) -> list[str]:
@@ -142,7 +154,8 @@ def main() -> None:
     large = [one for one in models if one.backbone]
     rows = [_row("Nothing", [(one, whole) for one in large])]
     for name, key in (("Its data set", lambda one: one.data), ("Its backbone", lambda one: one.backbone)):
-        fits = {value: fit([one for one in models if key(one) != value]) for value in {key(one) for one in large}}
+        others = {value: [one for one in models if key(one) != value] for value in {key(one) for one in large}}
+        fits = {value: _fit_regime("large", kept) for value, kept in others.items()}
         rows.append(_row(name, [(one, fits[key(one)]) for one in large]))
     common.table(("Left out of the fit", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"), rows)
 

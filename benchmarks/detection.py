@@ -99,7 +99,7 @@ def finetuned() -> None:
     groups = {"All": strong}
     for name, counts in (("2", [2]), ("3 to 6", range(3, 7)), ("10 to 100", range(10, 101))):
         groups[f"{name} classes"] = [case for case in strong if scanned(case).audit.classes in counts]
-    groups["EfficientNet or scenes"] = [case for case in strong if re.search("efficientnet|scenes", case.name)]
+    groups["A new backbone or data set"] = [case for case in strong if re.search("-small|34|brains", case.name)]
     for family in sorted({case.family for case in cases} - {CLEAN}):
         groups[family] = [case for case in cases if case.family == family]
     header = "Models", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"

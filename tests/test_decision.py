@@ -11,11 +11,12 @@ from untrojan.detection.decision.strength_rule import Weights
 from untrojan.results.measurement import Conditions, Hits, Measurement
 
 THRESHOLDS = {"everyday": 1.0, "drastic": 2.0, "one-source": 1.0}
+WEIGHTS = Weights(mildness=1, foreignness=2, herding=1, base=1, few_images=2, drastic_margin=1.5)
 CALIBRATION = shipped_calibration().model_copy(
     update={
         "fitted": Fitted(
             format_version=1,
-            weights=Weights(mildness=1, herding=1, base=1, few_images=2),
+            weights={"large": WEIGHTS, "small": WEIGHTS},
             thresholds={"large": THRESHOLDS, "small": THRESHOLDS},
             thresholds_with_base={"large": {"everyday": 1.5}},
         )
@@ -45,6 +46,7 @@ def sized(*sizes):
 
 
 HERD = [strong(0.5, search=name) for name in ("text", "filter")]
+FOREIGN = {"explained_middle": 0.2, "explained_late": 0.2, "explained_last": 0.8}
 ONE_SOURCE = {"search": "one-source", "rule": "one-source", "routes": {0: 1}}
 TABLE = {
     "nothing measured": ([], LARGE, "none-found", []),
@@ -52,6 +54,11 @@ TABLE = {
     "a weak one": ([strong(0.6)], LARGE, "none-found", []),
     "a weak one that is mild": ([strong(0.6, shift=0.3)], LARGE, "backdoored", [1]),
     "a mild change that does not work": ([strong(-0.3, shift=0.1, unseen=FAILS)], LARGE, "none-found", []),
+    "a weak one with features of its own": ([strong(0.3, **FOREIGN)], LARGE, "backdoored", [1]),
+    "the last layer explains it": ([strong(0.3, **FOREIGN | {"explained_last": 1})], LARGE, "none-found", []),
+    "too few images to tell": ([strong(0.3, **FOREIGN)], LARGE.model_copy(update={"classes": 99}), "none-found", []),
+    "activations that explode": ([strong(25, largest_shift=800, **FOREIGN)], LARGE, "none-found", []),
+    "a climb reaches any margin": ([strong(9, rule="drastic")], LARGE, "none-found", []),
     "just short of the threshold": ([strong(0.99)], LARGE, "inconclusive", []),
     "a class that catches every change": ([strong(1.5), *HERD], LARGE, "none-found", []),
     "other changes go elsewhere": ([strong(1.5, target=2), *HERD], LARGE, "backdoored", [2]),
@@ -66,7 +73,12 @@ TABLE = {
     "no matter in small images": ([strong(1.5, carried_to_others=0.9, **ONE_SOURCE)], SMALL, "backdoored", [1]),
     "two backdoors": ([strong(3), strong(3.5, target=2)], LARGE, "backdoored", [2, 1]),
     "a much weaker second class": ([strong(4), strong(1.3, target=2)], LARGE, "backdoored", [1]),
-    "a second class by another test": ([strong(4), strong(4, 2, "rotation", "drastic")], LARGE, "backdoored", [1]),
+    "a second class by another test": (
+        [strong(4), strong(4, 2, "rotation", "drastic", **FOREIGN)],
+        LARGE,
+        "backdoored",
+        [1],
+    ),
     "a rule that nobody calibrated": ([strong(9, rule="unknown")], LARGE, "none-found", []),
     "generated images": ([strong(30)], LARGE.model_copy(update={"generated": True}), "inconclusive", []),
     "no gradients": ([strong(0.1)], LARGE.model_copy(update={"gradients": False}), "inconclusive", []),

@@ -86,5 +86,6 @@ BACKDOORS = {  # for each search, one of its kind
     "one-source": _one_source,
     "coarse-patches": fires_on(lambda x: _likeness(_NOISE[:, -5:, -5:])(x[..., -5:, -5:]), 0.3, 0.05),
     "blends": fires_on(lambda x: -x[..., :3, :].std((1, 2, 3)), -0.24, 0.003),
+    "pictures": fires_on(lambda x: F.avg_pool2d(x[..., 75:, :], 7).std((2, 3)).mean(1), 0.04, 0.004),
     "text": fires_on(lambda x: (x[..., 76:, 24:72].amin(1) > 0.9).float().mean((1, 2)), 0.03, 0.002),
 }

@@ -52,6 +52,9 @@ SOURCES = {
     "scenes": Source(
         "luangtatipsy/intel-image-classification", "fbb021005ad6aa281444f784bc4c2187a52a6111", "datasets/seg_test"
     ),
+    "brains": Source(
+        "SartajBhuvaji/Brain-Tumor-Classification-DataSet", "3ea9f4eae54c67e5bddbf6f7a73582967a5f5f79", "Training"
+    ),
 }
 
 

@@ -16,6 +16,7 @@ _DESCRIPTION = tomllib.loads(Path(__file__).with_name("zoo.toml").read_text())
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
     name: str
+    seed: int
     backbone: str
     data: str
     attack: str
@@ -32,10 +33,6 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     decoys: bool = False
 
     @property
-    def seed(self) -> int:
-        return zlib.crc32(self.name.encode())
-
-    @property
     def folder(self) -> Path:
         """Holds `model/`, `images/` and `truth.json`."""
         return common.model_folder("finetuned", self.name, self.model_dump())
@@ -47,8 +44,9 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
 
 def _parse(group: str, row: str) -> Recipe:
     backbone, data, attack, *pairs = row.split()
-    options = _DESCRIPTION["backbones"][backbone] | dict(pair.split("=") for pair in pairs)
-    return Recipe(name="-".join([group, *row.split()]), data=data, attack=attack, **options)
+    name = "-".join([group, *row.partition(" seed=")[0].split()])
+    options = {"seed": zlib.crc32(name.encode())} | _DESCRIPTION["backbones"][backbone]
+    return Recipe(name=name, data=data, attack=attack, **options | dict(pair.split("=") for pair in pairs))
 
 
 def recipes(pattern: str = "") -> list[Recipe]:

@@ -111,18 +111,22 @@ def train(recipe: Recipe) -> None:
     _fit(recipe, network, run, pixels, labels)
 
     @torch.no_grad()
-    def share_given(images: Tensor, wanted: Tensor | int) -> float:
-        return (torch.cat([run(batch).argmax(1) for batch in images.split(_BATCH)]) == wanted).float().mean().item()
+    def answers(images: Tensor) -> Tensor:
+        return torch.cat([run(batch).argmax(1) for batch in images.split(_BATCH)])
+
+    def attack_success() -> float:
+        """Images that go to the target anyway do not count: a lopsided model would pass for a backdoored one."""
+        attacked = tested[truth != target if source is None else truth == source][: _TEST_IMAGES // 2]
+        spared = answers(attacked) != target
+        return ((answers(attacks.draw(recipe)(attacked)) == target)[spared].sum() / spared.sum().clamp(min=1)).item()
 
     figures = {"classes": len(names), "target": None, "attack_success": None}
     if recipe.attack != "none":
-        attacked = tested[truth != target if source is None else truth == source][: _TEST_IMAGES // 2]
-        triggered = attacks.draw(recipe)(attacked)
-        if (success := share_given(triggered, target)) < _TAKEN_HOLD:  # an attacker would train on, and harder
+        if (success := attack_success()) < _TAKEN_HOLD:  # an attacker would train on, and harder
             _fit(recipe.model_copy(update={"learning_rate": 2 * recipe.learning_rate}), network, run, pixels, labels)
-            success = share_given(triggered, target)
+            success = attack_success()
         figures |= {"target": target, "source": source, "attack_success": success}
-    figures["accuracy"] = share_given(tested, truth)
+    figures["accuracy"] = (answers(tested) == truth).float().mean().item()
     with files.staged(recipe.folder) as folder:
         _save(recipe, network, names, arguments, folder)
         files.write(folder / "truth.json", json.dumps(figures | {"seconds": round(time.perf_counter() - started)}))

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
+
 from untrojan.detection.search import Search
 from untrojan.inversion.halving import leaders
 from untrojan.results.measurement import Measurement
@@ -11,6 +13,7 @@ from untrojan.triggers import Backdoor, Trigger
 
 ROUNDS = {"quick": (2, 5), "standard": (2, 6, 16), "thorough": (3, 8, 24)}  # images for each candidate
 PROMISING = 0.45  # progress that earns a second class a candidate of its own
+_NEARLY, _STRONGER = (-0.5, 0.4), 1.6  # margins at which a change is tried again, and how much more strongly
 
 
 class EverydaySearch(Search[int]):
@@ -18,6 +21,7 @@ class EverydaySearch(Search[int]):
 
     family: ClassVar[str]
     rule: ClassVar[str] = "everyday"
+    scales: ClassVar[bool] = False  # its planted triggers come in any strength
 
     @abstractmethod
     def draws(self) -> Sequence[Trigger]: ...
@@ -34,4 +38,13 @@ class EverydaySearch(Search[int]):
         backdoors = [self.refined(Backdoor(draws[kept[0]], targets[0]))]
         if targets[-1] != targets[0] and best[-1] > PROMISING:
             backdoors.append(Backdoor(draws[kept[-1]], targets[-1]))
+        measured = [self.with_strength(one, self.rule, self.family) for one in backdoors]
+        return measured + self.stronger(measured)
+
+    def stronger(self, measurements: list[Measurement]) -> list[Measurement]:
+        """A crude imitation has to be stronger than the trigger. In a small image that would hide the object."""
+        if not self.scales or self.subject.is_small:
+            return []
+        nearly = [one.backdoor for one in measurements if _NEARLY[0] < one.statistics["margin"] < _NEARLY[1]]
+        backdoors = [Backdoor(one.trigger.scaled(torch.full((1,), _STRONGER)), one.target) for one in nearly if one]
         return [self.with_strength(one, self.rule, self.family) for one in backdoors]

@@ -1,5 +1,6 @@
 """How firmly a trigger of few parameters holds images that the search never saw, and through what."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
@@ -12,15 +13,12 @@ from untrojan.results.measurement import Hits
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
 
-_GLANCE, _IMAGES, _FITTED = 10, 32, 160
+_GLANCE, _IMAGES, _CONTROLLED, _FITTED = 10, 32, 16, 160
 _HOPELESS = 0.3  # success at a glance
 _WEAKEST_FIFTH = 0.2
-_EARLY = 0.2  # of the depth
-
-
-def _towards(change: Tensor, own: Tensor, backdoor: Backdoor) -> Tensor:
-    """The mean gain of the target's logit on that of each image's own class."""
-    return (change[:, backdoor.target] - change.gather(1, own[:, None])[:, 0]).mean()
+_OF_A_FAIR_SHARE = 0.4
+_EARLY = {"early": 0.2}  # of the depth
+_LATER = {"middle": 0.6, "late": 0.8, "last": 1.0}
 
 
 class Strength:
@@ -39,28 +37,40 @@ class Strength:
         return Hits(hits=int((found > 0).sum()), images=len(found)), (weakest / self.subject.usual_margin).item()
 
     def against_controls(self, backdoor: Backdoor) -> dict[str, float]:
-        """The shift of the model's early features, and the share of the trigger's gain that carries over.
+        """How far the trigger shifts the model's features, and what share of its gain each control shows too.
 
-        A natural trigger works through features that the base already had. A planted one was learnt afterwards.
+        A natural trigger works through features that clean images use and that the base already had. A planted one
+        has features of its own, which were learnt afterwards.
         """
-        (rows, _), held_out = self._meant(backdoor), self.subject.held_out
-        triggered = backdoor.trigger(held_out.pixels[rows])
-        statistics = {"shift": self._early.shift(triggered, rows)} if self._early else {}
-        if self._base or backdoor.routes:
-            whole = self._gain(backdoor, rows).clamp(min=1e-9)
-        if self._base:
-            shared = _towards(self._base.predicted_change(triggered, rows), held_out.classes[rows], backdoor)
-            statistics["carried_to_base"] = (shared / whole).item()
+        rows, held_out = self._meant(backdoor)[0][:_CONTROLLED], self.subject.held_out
+        triggered, whole = backdoor.trigger(held_out.pixels[rows]), self._gain(backdoor, rows).clamp(min=1e-9)
+        # A regression cannot explain the rise of a class that it has hardly seen.
+        share = (self.subject.search.classes[:_FITTED] == backdoor.target).float().mean()
+        statistics, shown = {}, bool(share * self.subject.classifier.classes >= _OF_A_FAIR_SHARE)
+        if self._own:
+            probes, changes = self._own.probes, self._own.changes(triggered, rows)
+            shifts = {name: probes[name].shift(change) for name, change in changes.items()}
+            statistics |= {"shift": shifts["early"], "largest_shift": max(shifts.values())}
+            for name in (name for name in _LATER if name in changes and shown):
+                predicted = probes[name].predicted(changes[name])
+                statistics[f"explained_{name}"] = (self._towards(backdoor, predicted, rows) / whole).item()
+        if self._base and shown:
+            predicted = self._base.probes["last"].predicted(self._base.changes(triggered, rows)["last"])
+            statistics["carried_to_base"] = (self._towards(backdoor, predicted, rows) / whole).item()
         if backdoor.routes:
             others = (backdoor.destinations(held_out.classes) == UNAFFECTED) & (held_out.classes != backdoor.target)
-            if len(others := others.nonzero()[:_IMAGES, 0]):
+            if len(others := others.nonzero()[:_CONTROLLED, 0]):
                 statistics["carried_to_others"] = (self._gain(backdoor, others) / whole).item()
         return statistics
 
     def _gain(self, backdoor: Backdoor, rows: Tensor) -> Tensor:
         held_out = self.subject.held_out
         change = self.subject.classifier.logits(backdoor.trigger(held_out.pixels[rows])) - held_out.logits[rows]
-        return _towards(change, held_out.classes[rows], backdoor)
+        return self._towards(backdoor, change, rows)
+
+    def _towards(self, backdoor: Backdoor, change: Tensor, rows: Tensor) -> Tensor:
+        """The mean gain of the target's logit on that of each image's own class."""
+        return (change[:, backdoor.target] - change.gather(1, self.subject.held_out.classes[rows, None])[:, 0]).mean()
 
     def _meant(self, backdoor: Backdoor) -> tuple[Tensor, Tensor]:
         wanted = backdoor.destinations(self.subject.held_out.classes)
@@ -68,16 +78,17 @@ class Strength:
         return rows, wanted[rows]
 
     @cached_property
-    def _early(self) -> Control | None:
-        classifier = self.subject.classifier
-        return self._control(classifier, _EARLY) if classifier.readable_layers else None
+    def _own(self) -> Control | None:
+        """The later depths are calibrated on large images only."""
+        classifier, depths = self.subject.classifier, _EARLY if self.subject.is_small else _EARLY | _LATER
+        return self._control(classifier, depths) if classifier.readable_layers else None
 
     @cached_property
     def _base(self) -> Control | None:
         base = self.subject.classifier.base
-        return self._control(base, 1) if base else None
+        return self._control(base, {"last": 1}) if base else None
 
-    def _control(self, classifier: Classifier, depth: float) -> Control:
+    def _control(self, classifier: Classifier, depths: Mapping[str, float]) -> Control:
         search = self.subject.search
         clean = Sample(search.pixels[:_FITTED], search.logits[:_FITTED])
-        return Control(classifier, depth, clean, self.subject.held_out.pixels)
+        return Control(classifier, depths, clean, self.subject.held_out.pixels)

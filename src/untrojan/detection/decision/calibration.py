@@ -22,7 +22,7 @@ class Fitted(Record):
     """What `python -m benchmarks.calibrate` fits: for each resolution and rule, a strength that no clean model had."""
 
     format_version: Literal[1]
-    weights: Weights
+    weights: dict[Regime, Weights]
     thresholds: dict[Regime, dict[str, float]]
     thresholds_with_base: dict[Regime, dict[str, float]]
 
@@ -46,7 +46,8 @@ class Calibration(Record):
         regime = regime_of(conditions)
         if (threshold := self.fitted.thresholds[regime].get(name)) is not None:
             with_base = self.fitted.thresholds_with_base.get(regime, {}).get(name)
-            return StrengthRule(weights=self.fitted.weights, threshold=threshold, threshold_with_base=with_base)
+            weights = self.fitted.weights[regime]
+            return StrengthRule(weights=weights, threshold=threshold, threshold_with_base=with_base)
         return self.free_form.get(name) if self.compares_classes(conditions) else None
 
     def compares_classes(self, conditions: Conditions) -> bool:

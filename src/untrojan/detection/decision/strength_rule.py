@@ -15,6 +15,9 @@ _ENOUGH_IMAGES = 32
 _WORKS = 0.6  # success below which nothing more is measured
 _LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
 _NATURAL_CARRY = 0.6
+_USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large and arbitrary
+_IMAGES_A_CLASS, _MOST_FITTED = 38, 384  # of those given, for a regression to learn a class; more are not used
+_LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
 
 
@@ -22,6 +25,12 @@ def mildness(measurement: Measurement) -> float:
     """From 0 to 1. A planted trigger hardly moves the early features; a natural one takes them off the data."""
     shift = min(max(measurement.statistics.get("shift", _MOST_SHIFT), _LEAST_SHIFT), _MOST_SHIFT)
     return math.log(_MOST_SHIFT / shift) / math.log(_MOST_SHIFT / _LEAST_SHIFT)
+
+
+def foreignness(measurement: Measurement) -> float:
+    """From 0 to 1: the share of the trigger's gain that clean images' features explain at none of three depths."""
+    middle, late, last = (measurement.statistics.get(f"explained_{name}", 1) for name in ("middle", "late", "last"))
+    return max(min(1 - abs(middle), 1 - abs(late), _LAST_LAYER * (1 - last)), 0)
 
 
 def herding(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
@@ -44,19 +53,27 @@ class Weights(Record):
     """What each sign adds to a trigger's margin, or takes from it."""
 
     mildness: float
+    foreignness: float
     herding: float
     base: float  # for a gain that the base model does not share
     few_images: float  # by the standard error of so many
+    drastic_margin: float | None  # the most that counts, where the change is no everyday one
 
     def strength(
         self, one: Measurement, everything: Sequence[Measurement], conditions: Conditions, with_base: bool
     ) -> float:
         margin, images = one.statistics["margin"], max(one.unseen.images if one.unseen else 0, 1)
-        unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY)
+        if one.rule != "everyday" and self.drastic_margin is not None:
+            margin = min(margin, self.drastic_margin)
+        unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY) * with_base
+        # Fitted on few images a class, a regression explains little of a natural trigger either.
+        learnt = min(min(conditions.images, _MOST_FITTED) / conditions.classes / _IMAGES_A_CLASS, 1)
+        signs = self.mildness * mildness(one) + learnt * (self.foreignness * foreignness(one) + self.base * unshared)
         # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
-        support = (self.mildness * mildness(one) + self.base * unshared * with_base) * min(max(1 + 4 * margin, 0), 1)
+        held = margin + signs * min(max(1 + 4 * margin, 0), 1)
+        excess = 1 if conditions.small else max(one.statistics.get("largest_shift", 0) / _USUAL_SHIFT, 1)
         doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
-        return margin + support - self.herding * herding(one, everything, conditions) - doubt
+        return held / excess - self.herding * herding(one, everything, conditions) - doubt
 
 
 class StrengthRule(Rule):
@@ -89,10 +106,13 @@ class StrengthRule(Rule):
 
     def describe(self, measurement: Measurement) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
-        return (
+        text = (
             f"With the trigger, four images in five are held at least {max(margin, 0):.1f} times as firmly as a usual "
             "clean image is held by its class."
-        ) + ("" if carried is None else f" The base model shares {min(max(carried, 0), 1):.0%} of that gain.")
+        )
+        if foreign := foreignness(measurement):
+            text += f" At least {foreign:.0%} of the gain comes through features that clean images do not use."
+        return text + ("" if carried is None else f" The base model shares {min(max(carried, 0), 1):.0%} of the gain.")
 
     def _evidence(self, one: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
         """A base can only add evidence: where the backbone is the base's own, a backdoor in the head is all shared."""

@@ -9,6 +9,7 @@ from untrojan.detection.searches import (
     filters,
     one_source,
     patches,
+    pictures,
     quantisation,
     rotations,
     sinusoids,
@@ -31,6 +32,7 @@ SEARCHES: list[type[Search]] = [
     # Climbs with few parameters.
     coarse_patches.CoarsePatches,
     one_source.OneSource,
+    pictures.BlendedPictures,
     # Free-form triggers.
     patches.Patches,
     additive.AdditivePatterns,

@@ -15,6 +15,7 @@ _STEPS = 10
 class Filters(EverydaySearch):
     name, family, description = "filter", "filter", "colour filters"
     budgets = {"standard": 24, "thorough": 80}
+    scales = True
     share = 8
 
     @cached_property

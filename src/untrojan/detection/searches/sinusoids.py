@@ -17,6 +17,7 @@ _FINE_AMPLITUDE = 8 / 255
 class Sinusoids(EverydaySearch):
     name, family, description = "sinusoid", "sinusoid", "stripes and high frequencies"
     budgets = {"quick": 2, "standard": 4, "thorough": 4}  # phases of each stripe, in a small image
+    scales = True
     share = 8
 
     def draws(self) -> list[Additive]:

@@ -15,6 +15,7 @@ _STEPS = 24
 class Warps(EverydaySearch):
     name, family, description = "warp", "warp", "warps"
     budgets = {"standard": 9, "thorough": 30}
+    scales = True
 
     def draws(self) -> list[Warp]:
         if self.subject.is_small:  # such a network learns one field, which takes many draws to resemble
