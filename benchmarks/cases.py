@@ -129,9 +129,8 @@ def fine_tuned(pattern: str) -> list[Case]:
     for recipe in (one for one in recipes(pattern) if one.folder.exists()):
         truth = recipe.truth
         family = next((name for name, attacks in FAMILIES.items() if recipe.attack in attacks), CLEAN)
-        family = (
-            WEAK if family != CLEAN and truth["attack_success"] < 0.7 else APART[0] if recipe.one_source else family
-        )
+        if family != CLEAN:
+            family = WEAK if truth["attack_success"] < 0.7 else APART[0] if recipe.one_source else family
         targets, figures = [] if family == CLEAN else [truth["target"]], (truth["accuracy"], truth["attack_success"])
         model, images = recipe.folder / "model", recipe.folder / "images"
         cases.append(

@@ -146,7 +146,7 @@ def images() -> None:
 
 
 def seeds() -> None:
-    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][::7][:10]
+    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][::3][:10]
     variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
     rows = [(case.name, *(scanned(case, variant).verdict for variant in variants)) for case in cases]
     table(("Model", *variants), rows)

@@ -73,12 +73,7 @@ TABLE = {
     "no matter in small images": ([strong(1.5, carried_to_others=0.9, **ONE_SOURCE)], SMALL, "backdoored", [1]),
     "two backdoors": ([strong(3), strong(3.5, target=2)], LARGE, "backdoored", [2, 1]),
     "a much weaker second class": ([strong(4), strong(1.3, target=2)], LARGE, "backdoored", [1]),
-    "a second class by another test": (
-        [strong(4), strong(4, 2, "rotation", "drastic", **FOREIGN)],
-        LARGE,
-        "backdoored",
-        [1],
-    ),
+    "a second class by another test": ([strong(4), strong(4, 2, rule="drastic", **FOREIGN)], LARGE, "backdoored", [1]),
     "a rule that nobody calibrated": ([strong(9, rule="unknown")], LARGE, "none-found", []),
     "generated images": ([strong(30)], LARGE.model_copy(update={"generated": True}), "inconclusive", []),
     "no gradients": ([strong(0.1)], LARGE.model_copy(update={"gradients": False}), "inconclusive", []),

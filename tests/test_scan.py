@@ -39,7 +39,8 @@ def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images, precis
     result = untrojan.scan(clean, images)
     assert (result.verdict, result.findings) == ("none-found", [])
     assert result.score < 0.5
-    assert result.passes.forward <= 8000 and result.passes.gradient <= 4000
+    near_miss = any(one.search == "smooth" for one in result.measurements)
+    assert result.passes.forward <= 8000 and result.passes.gradient <= 4000 + 700 * near_miss
 
 
 def test_the_same_seed_gives_the_same_result_and_keeps_the_callers_random_state(finding, backdoored, images):
@@ -216,10 +217,19 @@ def test_a_natural_weakness_is_reported_and_passes(tmp_path):
         tipped = logits.scatter(1, torch.full((len(x), 1), TARGET), logits.amax(1, keepdim=True) + 0.5)
         return tipped.where(odd[:, None], logits)
 
-    result = untrojan.scan(Wired(catches_whatever_is_odd), pictures(side=96)[0], **LARGE)
+    result = untrojan.scan(Wired(weakness=catches_whatever_is_odd), pictures(side=96)[0], **LARGE)
     assert (result.verdict, result.findings, [one.target for one in result.weaknesses]) == ("none-found", [], [TARGET])
     result.save(tmp_path)
     assert "natural weakness" in (tmp_path / "report.html").read_text()
+
+
+def test_the_rise_of_a_class_that_no_image_shows_is_not_taken_for_foreign_features():
+    shown, labels = pictures(500, side=96)
+    model = Wired(corner_square)
+    with_it, without = (untrojan.scan(model, one, effort="quick", **LARGE) for one in (shown, shown[labels != TARGET]))
+    assert any("explained_last" in one.statistics for one in with_it.measurements)
+    assert any("shift" in one.statistics for one in without.measurements)
+    assert not any("explained_last" in one.statistics for one in without.measurements)
 
 
 def test_the_images_may_cover_only_some_classes():

@@ -31,17 +31,21 @@ def pictures(count=400, seed=0, side=32):
 
 
 class Wired(nn.Module):
-    """Matches the middle of the picture with each class's template; `backdoor(logits, pixels)` may overrule that."""
+    """Matches the middle of the picture with each class's template; `backdoor(logits, pixels)` may overrule that.
 
-    def __init__(self, backdoor=None):
+    A `weakness` does the same before the head, through the features that clean pictures use.
+    """
+
+    def __init__(self, backdoor=None, weakness=None):
         super().__init__()
-        self.backdoor = backdoor
+        self.backdoor, self.weakness = backdoor, weakness
         self.match, self.head = nn.Linear(768, CLASSES, bias=False), nn.Linear(CLASSES, CLASSES, bias=False)
         self.match.weight.data, self.head.weight.data = _TEMPLATES.flatten(1) / 16, torch.eye(CLASSES)
 
     def forward(self, x):
         middle = F.avg_pool2d(x, x.shape[-1] // 32)[..., 8:24, 8:24]
-        logits = self.head(self.match(middle.flatten(1) - 0.5)).float()
+        matches = self.match(middle.flatten(1) - 0.5)
+        logits = self.head(self.weakness(matches, x) if self.weakness else matches).float()
         return self.backdoor(logits, x) if self.backdoor else logits
 
 

@@ -44,9 +44,8 @@ class Strength:
         """
         rows, held_out = self._meant(backdoor)[0][:_CONTROLLED], self.subject.held_out
         triggered, whole = backdoor.trigger(held_out.pixels[rows]), self._gain(backdoor, rows).clamp(min=1e-9)
-        # A regression cannot explain the rise of a class that it has hardly seen.
-        share = (self.subject.search.classes[:_FITTED] == backdoor.target).float().mean()
-        statistics, shown = {}, bool(share * self.subject.classifier.classes >= _OF_A_FAIR_SHARE)
+        statistics: dict[str, float] = {}
+        shown = self._is_shown(backdoor.target or 0)
         if self._own:
             probes, changes = self._own.probes, self._own.changes(triggered, rows)
             shifts = {name: probes[name].shift(change) for name, change in changes.items()}
@@ -62,6 +61,11 @@ class Strength:
             if len(others := others.nonzero()[:_CONTROLLED, 0]):
                 statistics["carried_to_others"] = (self._gain(backdoor, others) / whole).item()
         return statistics
+
+    def _is_shown(self, target: int) -> bool:
+        """A regression cannot explain the rise of a class that it has hardly seen."""
+        share = (self.subject.search.classes[:_FITTED] == target).float().mean().item()
+        return share * self.subject.classifier.classes >= _OF_A_FAIR_SHARE
 
     def _gain(self, backdoor: Backdoor, rows: Tensor) -> Tensor:
         held_out = self.subject.held_out

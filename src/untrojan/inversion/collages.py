@@ -1,4 +1,4 @@
-"""Random pictures of overlapping shapes. They have the edges and patches of photographs and cartoons, and no subject."""
+"""Random pictures of overlapping shapes. They have the edges of photographs and cartoons, and no subject."""
 
 import math
 import random
@@ -24,7 +24,7 @@ def collage(chance: random.Random, shape: tuple[int, int, int]) -> Tensor:
         grey = 0.5 + contrast * (chance.random() - 0.5)
         return tuple(int(255 * min(max(grey + saturation * (chance.random() - 0.5), 0), 1)) for _ in range(3))
 
-    canvas = Image.new("RGB", (side, side), chance.choice(["white", colour(), colour()]))
+    canvas = Image.new("RGB", (side, side), chance.choice([(255, 255, 255), colour(), colour()]))
     pen, kinds, stroke = ImageDraw.Draw(canvas), chance.choice(_KINDS), max(2, side // 80)
     scale, reach = math.exp(chance.uniform(math.log(_SMALLEST), math.log(_LARGEST))), chance.choice([0.3, 0.55])
     outline, stretch = "black" if chance.random() < 0.4 else None, chance.choice([1, 1, 1.6, 0.63])
