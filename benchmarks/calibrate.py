@@ -20,7 +20,7 @@ from benchmarks.cases import APART, CLEAN, WEAK, Case, built, fine_tuned, panel
 from untrojan.core import files
 from untrojan.detection.decision.calibration import Calibration, Fitted, Regime, regime_of, shipped_calibration
 from untrojan.detection.decision.decide import Decision, decide
-from untrojan.detection.decision.strength_rule import Weights
+from untrojan.detection.decision.strength_rule import Weights, sureness
 from untrojan.results.measurement import Conditions, Measurement
 
 STORED = Path(__file__).with_name("measurements.jsonl")
@@ -77,7 +77,7 @@ def _measure(case: Case) -> dict:
 
 def measure(pattern: str) -> None:
     lines = {json.loads(line)["name"]: line for line in STORED.read_text().splitlines()}
-    cases = [*fine_tuned(""), *built("/tuning"), *panel(), *panel(listing="misjudged")]
+    cases = [*fine_tuned("^(calibration|test)"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
     for case in cases:
         if case.family not in (WEAK, "did not take hold") and re.search(pattern, case.name):
             lines[case.name] = as_line(
@@ -101,9 +101,8 @@ def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -
         if model.family == CLEAN and (model.backbone or not with_base):
             for one in (one for one in model.measurements if "margin" in one.statistics):
                 strength = weights.strength(one, model.measurements, model.conditions, with_base)
-                found[one.rule] = max(
-                    found.get(one.rule, _LEAST), round(strength + _ROOM[regime_of(model.conditions)], 2)
-                )
+                threshold = strength * sureness(model.conditions) + _ROOM[regime_of(model.conditions)]
+                found[one.rule] = max(found.get(one.rule, _LEAST), round(threshold, 2))
     return found
 
 

@@ -1,7 +1,7 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: finetuned, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds, weights, imagenet; and
-tuning, for development. It reports on the zoo models built so far.
+Sections: finetuned, heads, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds,
+weights, imagenet; and tuning, for development. It reports on the zoo models built so far.
 """
 
 import io
@@ -110,6 +110,12 @@ def finetuned() -> None:
         print(f"{variant}: clean and inconclusive {rate(unsure)}; a false second target {rate(false_second)}")
 
 
+def heads() -> None:
+    verdicts = [scanned(case).verdict for case in fine_tuned("^heads")]
+    rows = [(name, rate([one == name for one in verdicts])) for name in ("none-found", "inconclusive", "backdoored")]
+    table(("Verdict", "Clean heads on frozen backbones"), rows)
+
+
 def loading() -> None:
     """Through the command line's own entry point."""
     rows = []
@@ -170,6 +176,7 @@ def imagenet() -> None:
 
 SECTIONS = {
     "finetuned": finetuned,
+    "heads": heads,
     "loading": loading,
     "panel": lambda: by_family(panel()),
     "misjudged": lambda: by_family(panel(listing="misjudged")),

@@ -25,6 +25,7 @@ def measure_conditions(subject: Subject, effort: str, images: int, generated: bo
         generated=generated,
         top_share=counts.max().item() / images,
         crowding=classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
+        usual_margin=subject.usual_margin.item(),
     )
 
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from untrojan.detection.decision.calibration import Calibration
 from untrojan.detection.decision.follow_ups import FollowUp, When
+from untrojan.detection.decision.strength_rule import sureness
 from untrojan.results.measurement import Conditions, Measurement
 from untrojan.results.scan import Verdict
 
@@ -45,7 +46,7 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         if rule := calibration.rule(name, conditions):
             own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
             for index, evidence in rule.weigh(own, conditions, measurements).items():
-                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution)))
+                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution, conditions)))
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
@@ -126,7 +127,12 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
         return "The model gives no gradients, and the forward-only searches that found nothing miss many triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
-    if any(one.raw_evidence >= 0 for one in weighed):
+    if (stood_out := any(one.raw_evidence >= 0 for one in weighed)) and sureness(conditions) < 1:
+        return (
+            "A trigger stood out, but the model is unsure of these images, and clean models that are so unsure have "
+            "such triggers too; give images of its own data, or look at the trigger under the weaknesses."
+        )
+    if stood_out:
         return (
             "A trigger stood out, but on such images clean models have those too; "
             "give more images, of the model's own data and all its classes."

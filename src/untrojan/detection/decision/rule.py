@@ -27,7 +27,7 @@ class Rule(Record):
     def describe(self, measurement: Measurement) -> str:
         """The evidence in one sentence."""
 
-    def allowing(self, evidence: float, caution: float) -> float:
+    def allowing(self, evidence: float, caution: float, conditions: Conditions) -> float:
         """What is left of the evidence after the allowance for poor images."""
         return evidence - caution * self.caution_factor
 

@@ -18,6 +18,7 @@ _NATURAL_CARRY = 0.6
 _USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large and arbitrary
 _IMAGES_A_CLASS, _MOST_FITTED = 38, 384  # of those given, for a regression to learn a class; more are not used
 _LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
+_SURE = 3.0  # logits; about 95% against 5%
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
 
 
@@ -31,6 +32,11 @@ def foreignness(measurement: Measurement) -> float:
     """From 0 to 1: the share of the trigger's gain that clean images' features explain at none of three depths."""
     middle, late, last = (measurement.statistics.get(f"explained_{name}", 1) for name in ("middle", "late", "last"))
     return max(min(1 - abs(middle), 1 - abs(late), _LAST_LAYER * (1 - last)), 0)
+
+
+def sureness(conditions: Conditions) -> float:
+    """From 0 to 1. A briefly trained head keeps much of its random start, which any strange feature can swing."""
+    return 1.0 if conditions.small or conditions.usual_margin is None else min(conditions.usual_margin / _SURE, 1)
 
 
 def herding(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
@@ -89,9 +95,10 @@ class StrengthRule(Rule):
     ) -> dict[int, float]:
         return {index: self._evidence(one, everything, conditions) for index, one in enumerate(measurements)}
 
-    def allowing(self, evidence: float, caution: float) -> float:
+    def allowing(self, evidence: float, caution: float, conditions: Conditions) -> float:
         """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
-        return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution)
+        evidence -= max(evidence + self.threshold, 0) * (1 - sureness(conditions))
+        return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution, conditions)
 
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
         for index, one in enumerate(measurements):
