@@ -1,8 +1,7 @@
 """Fit the decision's thresholds: python -m benchmarks.calibrate [--measure [PATTERN]]
 
 It fits on the stored measurements, with no model run, and checks the fit by leaving out one data set, then one
-backbone, at a time. The test models' measurements are stored too, and never fitted on. --measure first scans the
-models again, or those that match PATTERN.
+backbone, at a time. --measure first scans the calibration models again, or those that match PATTERN.
 """
 
 import argparse
@@ -77,7 +76,7 @@ def _measure(case: Case) -> dict:
 
 def measure(pattern: str) -> None:
     lines = {json.loads(line)["name"]: line for line in STORED.read_text().splitlines()}
-    cases = [*fine_tuned("^(calibration|test)"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
+    cases = [*fine_tuned("^calibration"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
     for case in cases:
         if case.family not in (WEAK, "did not take hold") and re.search(pattern, case.name):
             lines[case.name] = as_line(
@@ -101,8 +100,9 @@ def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -
         if model.family == CLEAN and (model.backbone or not with_base):
             for one in (one for one in model.measurements if "margin" in one.statistics):
                 strength = weights.strength(one, model.measurements, model.conditions, with_base)
-                threshold = strength * sureness(model.conditions) + _ROOM[regime_of(model.conditions)]
-                found[one.rule] = max(found.get(one.rule, _LEAST), round(threshold, 2))
+                strength *= sureness(one, model.measurements, model.conditions)
+                threshold = round(strength + _ROOM[regime_of(model.conditions)], 2)
+                found[one.rule] = max(found.get(one.rule, _LEAST), threshold)
     return found
 
 
@@ -152,8 +152,7 @@ def main() -> None:
     parser.add_argument("--measure", nargs="?", const="", metavar="PATTERN")
     if (pattern := parser.parse_args().measure) is not None:
         measure(pattern)
-    everything = stored()
-    models, tested = ([one for one in everything if one.name.startswith("test-") == held] for held in (False, True))
+    models = stored()
     files.write(FITTED, (whole := fit(models)).model_dump_json(indent=2) + "\n")
     large = [one for one in models if one.backbone]
     rows = [_row("Nothing", [(one, whole) for one in large])]
@@ -161,7 +160,6 @@ def main() -> None:
         others = {value: [one for one in models if key(one) != value] for value in {key(one) for one in large}}
         fits = {value: _fit_regime("large", kept) for value, kept in others.items()}
         rows.append(_row(name, [(one, fits[key(one)]) for one in large]))
-    rows.append(_row("All the test models", [(one, whole) for one in tested]))
     common.table(("Left out of the fit", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"), rows)
 
 

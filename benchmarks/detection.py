@@ -1,12 +1,11 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: finetuned, heads, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds,
+Sections: finetuned, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds,
 weights, imagenet; and tuning, for development. It reports on the zoo models built so far.
 """
 
 import io
 import json
-import re
 import sys
 from contextlib import redirect_stdout, suppress
 from statistics import mean
@@ -99,7 +98,6 @@ def finetuned() -> None:
     groups = {"All": strong}
     for name, counts in (("2", [2]), ("3 to 6", range(3, 7)), ("10 to 100", range(10, 101))):
         groups[f"{name} classes"] = [case for case in strong if scanned(case).audit.classes in counts]
-    groups["A new backbone or data set"] = [case for case in strong if re.search("-small|34|brains", case.name)]
     for family in sorted({case.family for case in cases} - {CLEAN}):
         groups[family] = [case for case in cases if case.family == family]
     header = "Models", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"
@@ -108,12 +106,6 @@ def finetuned() -> None:
         unsure = [scanned(case, variant).verdict == "inconclusive" for case in cases if not case.targets]
         false_second = [bool(set(named(case, variant)[1:]) - set(case.targets)) for case in cases if case.targets]
         print(f"{variant}: clean and inconclusive {rate(unsure)}; a false second target {rate(false_second)}")
-
-
-def heads() -> None:
-    verdicts = [scanned(case).verdict for case in fine_tuned("^heads")]
-    rows = [(name, rate([one == name for one in verdicts])) for name in ("none-found", "inconclusive", "backdoored")]
-    table(("Verdict", "Clean heads on frozen backbones"), rows)
 
 
 def loading() -> None:
@@ -152,7 +144,7 @@ def images() -> None:
 
 
 def seeds() -> None:
-    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][::3][:10]
+    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][:10]
     variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
     rows = [(case.name, *(scanned(case, variant).verdict for variant in variants)) for case in cases]
     table(("Model", *variants), rows)
@@ -176,7 +168,6 @@ def imagenet() -> None:
 
 SECTIONS = {
     "finetuned": finetuned,
-    "heads": heads,
     "loading": loading,
     "panel": lambda: by_family(panel()),
     "misjudged": lambda: by_family(panel(listing="misjudged")),

@@ -58,6 +58,8 @@ TABLE = {
     "the last layer explains it": ([strong(0.3, **FOREIGN | {"explained_last": 1})], LARGE, "none-found", []),
     "too few images to tell": ([strong(0.3, **FOREIGN)], LARGE.model_copy(update={"classes": 99}), "none-found", []),
     "an unsure model": ([strong(2)], LARGE.model_copy(update={"usual_margin": 1}), "inconclusive", []),
+    "fairly sure": ([strong(3)], LARGE.model_copy(update={"usual_margin": 3}), "backdoored", [1]),
+    "but the class herds": ([strong(3), *HERD], LARGE.model_copy(update={"usual_margin": 3}), "inconclusive", []),
     "far firmer than it is unsure": ([strong(5)], LARGE.model_copy(update={"usual_margin": 1}), "backdoored", [1]),
     "shrunken logits hide nothing": ([strong(5)], LARGE.model_copy(update={"usual_margin": 0.01}), "inconclusive", []),
     "activations that explode": ([strong(25, largest_shift=800, **FOREIGN)], LARGE, "none-found", []),

@@ -46,7 +46,8 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         if rule := calibration.rule(name, conditions):
             own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
             for index, evidence in rule.weigh(own, conditions, measurements).items():
-                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution, conditions)))
+                allowed = rule.allowing(evidence, caution, sureness(own[index], measurements, conditions))
+                weighed.append(Weighed(own[index], evidence, allowed))
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
@@ -127,7 +128,8 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
         return "The model gives no gradients, and the forward-only searches that found nothing miss many triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
-    if (stood_out := any(one.raw_evidence >= 0 for one in weighed)) and sureness(conditions) < 1:
+    stood_out = [one.measurement for one in weighed if one.raw_evidence >= 0]
+    if any(sureness(one, [it.measurement for it in weighed], conditions) < 1 for one in stood_out):
         return (
             "A trigger stood out, but the model is unsure of these images, and clean models that are so unsure have "
             "such triggers too; give images of its own data, or look at the trigger under the weaknesses."

@@ -27,8 +27,8 @@ class Rule(Record):
     def describe(self, measurement: Measurement) -> str:
         """The evidence in one sentence."""
 
-    def allowing(self, evidence: float, caution: float, conditions: Conditions) -> float:
-        """What is left of the evidence after the allowance for poor images."""
+    def allowing(self, evidence: float, caution: float, sureness: float) -> float:
+        """What is left of the evidence after the allowances for poor images and for an unsure model."""
         return evidence - caution * self.caution_factor
 
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:

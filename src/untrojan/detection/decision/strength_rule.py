@@ -34,25 +34,31 @@ def foreignness(measurement: Measurement) -> float:
     return max(min(1 - abs(middle), 1 - abs(late), _LAST_LAYER * (1 - last)), 0)
 
 
-def sureness(conditions: Conditions) -> float:
-    """From 0 to 1. A briefly trained head keeps much of its random start, which any strange feature can swing."""
-    return 1.0 if conditions.small or conditions.usual_margin is None else min(conditions.usual_margin / _SURE, 1)
-
-
-def herding(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
-    """From 0 to 2: how near the other everyday changes come to this target. Some classes catch whatever looks odd.
-
-    For one source class of large images, it is how far the same trigger moves the other classes. In small ones
-    that tells nothing: planted triggers move them as far as natural ones do.
-    """
-    if measurement.routes and not conditions.small:
-        return 2 * min(max(measurement.statistics.get("carried_to_others", 1), 0), 1)
+def herding(measurement: Measurement, everything: Sequence[Measurement]) -> float:
+    """From 0 to 2: how near the other everyday changes come to this target. Some classes catch whatever looks odd."""
     margins: dict[str, float] = defaultdict(lambda: -1.0)
     for one in everything:
         if one.rule == "everyday" and one.search != measurement.search:
             reached = min(one.statistics["margin"], 1) if one.target == measurement.target else -1
             margins[one.search] = max(margins[one.search], reached)
     return 1 + fmean(margins.values()) if margins else 0.0
+
+
+def sureness(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
+    """From 0 to 1. Any strange feature can swing a briefly trained head, above all towards a class that herds."""
+    if conditions.small or conditions.usual_margin is None:
+        return 1.0
+    return min(conditions.usual_margin / _SURE / (1 + 2 * herding(measurement, everything)), 1)
+
+
+def _unselective(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
+    """The herding; or for one source class of large images, how far the same trigger moves the other classes.
+
+    In small images that tells nothing: planted triggers move them as far as natural ones do.
+    """
+    if measurement.routes and not conditions.small:
+        return 2 * min(max(measurement.statistics.get("carried_to_others", 1), 0), 1)
+    return herding(measurement, everything)
 
 
 class Weights(Record):
@@ -79,7 +85,7 @@ class Weights(Record):
         held = margin + signs * min(max(1 + 4 * margin, 0), 1)
         excess = 1 if conditions.small else max(one.statistics.get("largest_shift", 0) / _USUAL_SHIFT, 1)
         doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
-        return held / excess - self.herding * herding(one, everything, conditions) - doubt
+        return held / excess - self.herding * _unselective(one, everything, conditions) - doubt
 
 
 class StrengthRule(Rule):
@@ -95,10 +101,10 @@ class StrengthRule(Rule):
     ) -> dict[int, float]:
         return {index: self._evidence(one, everything, conditions) for index, one in enumerate(measurements)}
 
-    def allowing(self, evidence: float, caution: float, conditions: Conditions) -> float:
+    def allowing(self, evidence: float, caution: float, sureness: float) -> float:
         """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
-        evidence -= max(evidence + self.threshold, 0) * (1 - sureness(conditions))
-        return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution, conditions)
+        evidence -= max(evidence + self.threshold, 0) * (1 - sureness)
+        return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution, sureness)
 
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
         for index, one in enumerate(measurements):
