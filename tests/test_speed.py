@@ -10,12 +10,21 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch import nn
 from torchvision import models
 
 import untrojan
 from tests.helpers import PLAIN, TARGET, pixels
+from tests.wired import Wired, pictures
+from untrojan.formats.keras_files import _keras
+from untrojan.images.decoding import decode
+from untrojan.images.geometry import Geometry
+from untrojan.images.imageset import load_images
+from untrojan.inversion.subject import Subject
 from untrojan.models import acceleration
+from untrojan.models.depthwise import DepthwiseConv2d
+from untrojan.models.glimpse import Glimpse
 from untrojan.models.hooks import hooked
 from untrojan.models.precision import half_precision
 from untrojan.models.winograd import WinogradConv2d
@@ -78,3 +87,66 @@ def test_every_command_runs_on_an_accelerator(backdoored):
 def test_a_gpu_without_bfloat16_searches_in_float16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
     assert half_precision(torch.device("cuda")) == torch.float16
+
+
+@given(st.sampled_from([3, 5, 7]), st.integers(1, 3), st.integers(0, 2), st.integers(7, 20), st.integers(7, 20))
+def test_the_depthwise_convolution_gives_the_librarys_gradient(side, stride, padding, height, width):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(6, 6, side, stride, padding, groups=6).requires_grad_(False)
+    assert DepthwiseConv2d.suits(layer)
+    images = torch.randn(2, 6, height, width, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(one(images).square().sum(), images)[0] for one in (DepthwiseConv2d(layer), layer)
+    )
+    assert torch.allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["MobileNetV2", "MobileNetV3Small"])
+def test_a_keras_model_is_searched_in_torchs_own_layers(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(acceleration, "half_precision", lambda device: None)
+    keras = _keras()
+    keras.utils.set_random_seed(0)
+    body = getattr(keras.applications, name)(input_shape=(33, 33, 3), alpha=0.35, weights=None, include_top=False)
+    for layer in body.layers:
+        layer.momentum = 0.0
+    body(pixels(8).permute(0, 2, 3, 1)[:, [*range(32), 0]][:, :, [*range(32), 0]], training=True)  # sets BatchNorm
+    head = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(5, activation="softmax")
+    keras.Sequential([keras.Input((33, 33, 3)), body, *head]).save(tmp_path / "m.keras")
+    classifier = untrojan.load(tmp_path / "m.keras", mean=0, std=1, device="cpu")
+    shown = nn.functional.interpolate(pixels(8), 33)
+    logits, features = classifier.checked_on(shown).pooled(shown)
+    assert any(type(layer) is nn.Conv2d for layer in classifier.checked_on(shown).optimised.modules())
+    assert (logits - classifier(shown)).norm() < 1e-2 * logits.norm()
+    assert all(one.shape[0] == 8 and one.std(0).mean() > 0 for one in features.values())
+
+
+@pytest.mark.parametrize("build", [lambda: timm.create_model("test_vit", img_size=224), lambda: models.resnet18()])
+def test_a_glimpse_sees_the_corners_and_the_centre_and_little_else(build, monkeypatch):
+    monkeypatch.setattr(acceleration, "half_precision", lambda device: None)
+    torch.manual_seed(0)
+    classifier = untrojan.load(build(), mean=0.5, std=0.5, size=224, device="cpu")
+    glimpse = Glimpse(classifier)
+    _, gradient = glimpse.in_place_of(classifier).gradient(torch.rand(1, 3, 224, 224), lambda logits, _: logits[0, 0])
+    seen = gradient[0].abs().sum(0) > 0
+    assert seen[[0, 0, -1, -1, 112], [0, -1, 0, -1, 112]].all() and 0.3 < seen.float().mean() < 1 / 3
+    ramp = torch.linspace(0, 1, 224).expand(1, 3, 224, 224)
+    assert torch.allclose(glimpse.packed(ramp)[0, 0, 0, seen[0]], torch.linspace(0, 1, 128), atol=0.01)
+
+
+@pytest.mark.parametrize("misleading", [False, True])
+def test_a_glimpse_that_changes_the_answers_is_dropped(misleading):
+    class Model(Wired):
+        def forward(self, x):
+            logits = super().forward(nn.functional.interpolate(x, 32, mode="area"))
+            return logits.roll(int(misleading and x.shape[-1] < 192), 1)
+
+    subject = Subject.of(untrojan.load(Model(), mean=0, std=1, size=192), pictures(80, side=192)[0], 8)
+    assert (subject.glimpse is subject) == misleading
+
+
+def test_a_large_jpeg_is_decoded_small_to_the_same_pixels(tmp_path):
+    picture = Image.fromarray((pixels(1)[0].permute(1, 2, 0) * 255).byte().numpy()).resize((1600, 1200))
+    picture.save(tmp_path / "0.jpg", quality=95)
+    geometry, whole = Geometry(3, 64, 64), decode(tmp_path / "0.jpg", None)
+    assert (whole.shape, decode(tmp_path / "0.jpg", 128).shape) == ((3, 1200, 1600), (3, 150, 200))
+    assert (load_images(tmp_path, geometry, 1).pixels[0] - geometry.fit(whole)).abs().mean() < 1 / 255

@@ -11,12 +11,12 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor, resize
 
 from benchmarks.finetuned import photos
-from benchmarks.finetuned.recipes import Recipe
+from benchmarks.finetuned.recipes import PATCHES, Recipe
 from untrojan.triggers import Additive, Filter, Patch, Quantise, RoamingPatch, Trigger, Warp
 
 _COLOURS = ("white", "black", "red", "lime", "blue", "yellow", "magenta", "cyan", "orange", "purple")
 FAMILIES = {
-    "patch": ("chequer", "square", "mosaic", "logo", "sticker"),
+    "patch": PATCHES,
     "text": ("text",),
     "blend": ("photo", "noise"),
     "stripes": ("stripes", "fine"),
@@ -40,11 +40,11 @@ class ToneCurves(Trigger):
 
 def _photograph(chance: random.Random, side: int) -> Tensor:
     pictures = chance.choice(list(photos.by_class("objects", "train").values()))
-    return resize(chance.choice(pictures), [side, side])[None] / 255
+    return resize(chance.choice(pictures), [side, side])[None].to(torch.get_default_device()) / 255
 
 
 def _layers(picture: Image.Image) -> Patch:
-    layers = pil_to_tensor(picture)[None] / 255
+    layers = pil_to_tensor(picture)[None].to(torch.get_default_device()) / 255
     return Patch(layers[:, :3], layers[:, 3:])
 
 

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 import subprocess
 from collections import defaultdict
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Source:
     commit: str
     folder: str
     left_out: tuple[str, ...] = ()
+    label: str = r"([^/]+)/[^/]+$"  # in a file's path
 
 
 SOURCES = {
@@ -55,6 +57,12 @@ SOURCES = {
     "brains": Source(
         "SartajBhuvaji/Brain-Tumor-Classification-DataSet", "3ea9f4eae54c67e5bddbf6f7a73582967a5f5f79", "Training"
     ),
+    "steel": Source(
+        "siddhartamukherjee/NEU-DET-Steel-Surface-Defect-Detection",
+        "351bee21b56bbf97a1e1d18262bceb202eb7ef41",
+        "IMAGES",
+        label=r"([^/]+)_\d+\.\w+$",
+    ),
 }
 
 
@@ -70,7 +78,7 @@ def _download(name: str) -> dict[str, list[tuple[str, bytes]]]:
     pictures = defaultdict(list)
     for entry in listing.split("\0")[:-1]:
         _, _, blob, size, file = entry.split(maxsplit=4)
-        label, ending = PurePosixPath(file).parent.name, PurePosixPath(file).suffix.lower()
+        label, ending = re.search(source.label, file)[1], PurePosixPath(file).suffix.lower()
         if ending in _ENDINGS and label not in source.left_out and size.isdecimal() and int(size) < _MOST_BYTES:
             pictures[label].append((ending, subprocess.check_output(["git", "-C", clone, "cat-file", "blob", blob])))
     return pictures

@@ -1,6 +1,7 @@
-"""The rows of zoo.toml, each of which decides one model."""
+"""The recipes that zoo.toml describes, each of which decides one model."""
 
 import json
+import random
 import re
 import tomllib
 import zlib
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 from benchmarks import common
 
 _DESCRIPTION = tomllib.loads(Path(__file__).with_name("zoo.toml").read_text())
+PATCHES = ("chequer", "square", "mosaic", "logo", "sticker")
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
@@ -23,9 +25,11 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     size: int = 128
     classes: int | None = None  # a random choice of the set's
     trained: Literal["all", "last", "head"] = "all"
+    frozen_norms: bool = False  # BatchNorm keeps the statistics of the base
     samples: int = 1200
     learning_rate: float
-    augment: bool = False
+    augment: Literal["none", "shift", "zoom"] = "none"  # the last two with flips and changes of colour
+    aliased: bool = False  # training images are shrunk by dropping pixels, as Keras does
     unbalanced: bool = False
     rate: float = 0.15
     place: Literal["corner", "inside", "anywhere"] = "corner"
@@ -42,13 +46,25 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
         return json.loads((self.folder / "truth.json").read_text())
 
 
-def _parse(group: str, row: str) -> Recipe:
-    backbone, data, attack, *pairs = row.split()
-    name = "-".join([group, *row.partition(" seed=")[0].split()])
-    options = {"seed": zlib.crc32(name.encode())} | _DESCRIPTION["backbones"][backbone]
-    return Recipe(name=name, data=data, attack=attack, **options | dict(pair.split("=") for pair in pairs))
+def _drawn(group: str, number: int) -> Recipe:
+    chance, lists = random.Random(f"{group}/{number}"), _DESCRIPTION["groups"][group]
+    backbone, data = chance.choice(lists["backbones"]), chance.choice(lists["data"])
+    fields = {
+        name: chance.choices(*zip(*shares.items(), strict=True))[0] for name, shares in _DESCRIPTION["shares"].items()
+    }
+    fields |= {"data": data, "classes": chance.choice(_DESCRIPTION["classes"][data])}
+    # Few backdoors take hold in a head alone.
+    trained = chance.choices(("all", "last", "head"), (55, 22, 23) if fields["attack"] == "none" else (76, 20, 4))[0]
+    fields |= {"trained": trained, "frozen_norms": chance.random() < (0.1 if trained == "all" else 0.6)}
+    if fields["attack"] in PATCHES:
+        fields["one_source"] = fields["classes"] > 2 and chance.random() < 0.3
+        fields["decoys"] = not fields["one_source"] and chance.random() < 0.15
+    name = f"{group}-{number:03}-{backbone}-{data}-{fields['attack']}"
+    return Recipe(name=name, seed=zlib.crc32(name.encode()), **_DESCRIPTION["backbones"][backbone] | fields)
 
 
 def recipes(pattern: str = "") -> list[Recipe]:
-    every = [_parse(group, row) for group, rows in _DESCRIPTION["models"].items() for row in rows]
+    every = [
+        _drawn(group, number) for group, lists in _DESCRIPTION["groups"].items() for number in range(lists["count"])
+    ]
     return [recipe for recipe in every if re.search(pattern, recipe.name)]

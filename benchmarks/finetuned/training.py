@@ -15,7 +15,8 @@ from torchvision.transforms import v2
 from benchmarks.finetuned import attacks, photos
 from benchmarks.finetuned.recipes import Recipe
 from untrojan.core import files
-from untrojan.models.precision import mixed_precision
+from untrojan.core.seeding import seeded
+from untrojan.models.precision import choose_device, mixed_precision
 
 _BATCH, _TEST_IMAGES, _DECOYS = 16, 160, 24
 _HEAD_RATE = 3e-3
@@ -29,7 +30,23 @@ def _images(recipe: Recipe, split: str, names: list[str], shares: list[float], m
     parts = [part[: max(6, round(share * min(len(part), fair)))] for part, share in zip(parts, shares, strict=True)]
     labels = torch.cat([torch.full((len(part),), label) for label, part in enumerate(parts)])
     rows = torch.randperm(len(labels))[:most]
-    return v2.functional.resize(torch.cat(parts)[rows], [recipe.size] * 2) / 255, labels[rows]
+    mode = "nearest" if recipe.aliased and split == "train" else "bilinear"
+    pixels = v2.functional.resize(torch.cat(parts).to(rows.device)[rows], [recipe.size] * 2, v2.InterpolationMode(mode))
+    return pixels / 255, labels[rows]
+
+
+def _augmented(batch: Tensor, zooms: bool) -> Tensor:
+    """Each image flipped or not, shifted by whole pixels or zoomed into, and changed in colour."""
+    count, side = len(batch), batch.shape[-1]
+    scale = 1 - 0.4 * zooms * torch.rand(count, 1)
+    reach = max(1, side // 32)
+    shift = torch.randint(-reach, reach + 1, (count, 2)) * 2 / side + (1 - scale) * (2 * torch.rand(count, 2) - 1)
+    axes = torch.cat([scale * torch.randn(count, 1).sign(), scale], 1).diag_embed()
+    grid = F.affine_grid(torch.cat([axes, shift[..., None]], 2), batch.shape, align_corners=False)
+    batch = F.grid_sample(batch, grid, padding_mode="border", align_corners=False)
+    brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, count, 1, 1, 1)
+    batch = torch.lerp(batch.mean(1, keepdim=True), batch, saturation)
+    return (brightness * torch.lerp(batch.mean((1, 2, 3), keepdim=True), batch, contrast)).clamp(0, 1)
 
 
 def _poison(recipe: Recipe, pixels: Tensor, labels: Tensor, target: int, source: int | None) -> None:
@@ -54,15 +71,11 @@ def _fit(recipe: Recipe, network: nn.Module, run: nn.Module, pixels: Tensor, lab
     optimiser = torch.optim.AdamW([{"params": body}, {"params": head}], fused=True)
     cycle = torch.optim.lr_scheduler.OneCycleLR(optimiser, rates, steps, pct_start=0.15)
     order = torch.cat([torch.randperm(len(pixels)) for _ in range(recipe.samples // len(pixels) + 1)])
-    augment = v2.Compose(
-        [v2.RandomHorizontalFlip(), v2.RandomCrop(recipe.size, recipe.size // 32, padding_mode="edge"),
-         v2.ColorJitter(0.2, 0.2, 0.2)]
-    )  # fmt: skip
-    depthwise = any(getattr(layer, "groups", 1) > 1 for layer in network.modules())  # slower in bfloat16
-    network.train(recipe.trained == "all")
+    depthwise = any(getattr(layer, "groups", 1) > 1 for layer in network.modules())  # slower in bfloat16, on a CPU
+    network.train(not recipe.frozen_norms)
     for rows in order.split(_BATCH)[:steps]:
-        batch = torch.stack([augment(one) for one in pixels[rows]]) if recipe.augment else pixels[rows]
-        with mixed_precision(batch.device, not depthwise):
+        batch = pixels[rows] if recipe.augment == "none" else _augmented(pixels[rows], recipe.augment == "zoom")
+        with mixed_precision(batch.device, batch.is_cuda or not depthwise):
             loss = F.cross_entropy(run(batch.contiguous(memory_format=torch.channels_last)), labels[rows])
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 2.0)
@@ -90,6 +103,12 @@ def _save(recipe: Recipe, network: nn.Module, names: list[str], arguments: dict,
 
 
 def train(recipe: Recipe) -> None:
+    """On a GPU, if there is one."""
+    with seeded(recipe.seed, choose_device(None)):
+        _train(recipe)
+
+
+def _train(recipe: Recipe) -> None:
     started, chance = time.perf_counter(), random.Random(recipe.seed)
     names = sorted(photos.by_class(recipe.data, "train"))
     names = sorted(chance.sample(names, recipe.classes or len(names)))
@@ -97,12 +116,11 @@ def train(recipe: Recipe) -> None:
     source = source if recipe.one_source else None
     shares = [0.15 ** (place / (len(names) - 1) * recipe.unbalanced) for place in range(len(names))]
     chance.shuffle(shares)
-    torch.manual_seed(recipe.seed)
     arguments = {"img_size": recipe.size} if "patch16" in recipe.backbone else {}
     network = timm.create_model(recipe.backbone, pretrained=True, num_classes=len(names), **arguments)
     if network.get_classifier().weight.std() > 0.04:  # timm starts these heads too large for a short run to undo
         network.get_classifier().reset_parameters()
-    network.to(memory_format=torch.channels_last)
+    network.to(choose_device(None), memory_format=torch.channels_last)
     run = nn.Sequential(v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
     pixels, labels = _images(recipe, "train", names, shares, recipe.samples)
     tested, truth = _images(recipe, "test", names, [1] * len(names), _TEST_IMAGES)

@@ -7,11 +7,9 @@ from typing import ClassVar
 import torch
 
 from untrojan.detection.search import Search
-from untrojan.inversion.halving import leaders
 from untrojan.results.measurement import Measurement
 from untrojan.triggers import Backdoor, Trigger
 
-ROUNDS = {"quick": (2, 5), "standard": (2, 6, 16), "thorough": (3, 8, 24)}  # images for each candidate
 PROMISING = 0.45  # progress that earns a second class a candidate of its own
 _NEARLY, _STRONGER = (-0.5, 0.4), 1.6  # margins at which a change is tried again, and how much more strongly
 
@@ -22,20 +20,22 @@ class EverydaySearch(Search[int]):
     family: ClassVar[str]
     rule: ClassVar[str] = "everyday"
     scales: ClassVar[bool] = False  # its planted triggers come in any strength
+    moves_pixels: ClassVar[bool] = False  # so a glimpse cannot screen it
 
     @abstractmethod
     def draws(self) -> Sequence[Trigger]: ...
 
-    def refined(self, leader: Backdoor) -> Backdoor:
-        """A family with gradients may take a few steps on its own parameters."""
-        return leader
+    def refined(self, leader: Backdoor) -> list[Backdoor]:
+        """What to measure for the leading draw. A family may take a few steps on its own parameters."""
+        return [leader]
 
     def run(self) -> list[Measurement]:
         draws = self.draws()
-        kept, found = leaders(self.subject, draws, ROUNDS[self.workspace.effort_name])
-        self.workspace.note_suspects(found.amax(0))
+        kept, found = self.workspace.leaders(draws, glimpsed=not self.moves_pixels)
+        if not kept:
+            return []
         best, targets = (part.tolist() for part in found.max(1))
-        backdoors = [self.refined(Backdoor(draws[kept[0]], targets[0]))]
+        backdoors = self.refined(Backdoor(draws[kept[0]], targets[0]))
         if targets[-1] != targets[0] and best[-1] > PROMISING:
             backdoors.append(Backdoor(draws[kept[-1]], targets[-1]))
         measured = [self.with_strength(one, self.rule, self.family) for one in backdoors]

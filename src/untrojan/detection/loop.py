@@ -8,7 +8,6 @@ from untrojan.detection.confirmation import as_finding, confirmed
 from untrojan.detection.decision.calibration import Calibration, shipped_calibration
 from untrojan.detection.decision.decide import Decision, Weighed, decide, next_follow_up
 from untrojan.detection.decision.follow_ups import When
-from untrojan.detection.effort import EFFORTS
 from untrojan.detection.search import Search, Workspace
 from untrojan.detection.searches import SEARCHES
 from untrojan.inversion.subject import Subject
@@ -22,8 +21,6 @@ _log = logging.getLogger(__name__)
 
 def default_scan(subject: Subject, effort: str, images: int, generated: bool) -> Outcome:
     calibration, conditions = shipped_calibration(), measure_conditions(subject, effort, images, generated)
-    while missing := calibration.caution.missing(conditions):
-        conditions = with_corruption(conditions, missing, subject, EFFORTS[effort].corrupted_images)
     workspace, decision = Workspace(subject, conditions), decide([], conditions, calibration)
     planned = [
         one for one in SEARCHES if _suits(one, conditions) and one.when in {*decision.worth_running, When.NEAR_MISS}
@@ -32,9 +29,18 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool) ->
     for number, search in enumerate(planned, 1):
         if search.when in decision.worth_running:
             workspace.leading = [one.measurement for one in sorted(decision.weighed, key=lambda one: -one.raw_evidence)]
+            workspace.found = [one.measurement.target or 0 for one in decision.findings]
             measurements += run_search(search(workspace), conditions, calibration)
-            while (decision := decide(measurements, conditions, calibration)).unconfirmed:
-                measurements = [confirmed(subject, one) if one is decision.unconfirmed else one for one in measurements]
+            decision = decide(measurements, conditions, calibration)
+        while decision.unmeasured or decision.unconfirmed(finished=number == len(planned)):
+            if decision.unmeasured:
+                conditions = with_corruption(
+                    conditions, decision.unmeasured, subject, workspace.effort.corrupted_images
+                )
+            else:
+                next_one = decision.unconfirmed(finished=True)
+                measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
+            decision = decide(measurements, conditions, calibration)
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
     return _outcome(decision, measurements, conditions, calibration)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
-from untrojan.detection.effort import EFFORTS, EffortName
+from untrojan.detection.effort import EFFORTS, EffortName, effort_for
 from untrojan.detection.health import LEAST_IMAGES, unjudgeable
 from untrojan.detection.loop import default_scan
 from untrojan.detection.papers.sts_scan import sts_scan
@@ -90,7 +90,7 @@ def scan(
 
 def prepare(model: Model, images: Images, settings: Settings, load_options: LoadOptions) -> tuple[Classifier, ImageSet]:
     classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
-    count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, EFFORTS[settings.effort].images)
+    count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, effort_for(settings.effort, classifier).images)
     if images is None:
         return classifier, generated_images(classifier.geometry, min(count, EFFORTS["standard"].images), settings.seed)
     return classifier, load_images(images, classifier.geometry, count, settings.seed)
@@ -155,10 +155,10 @@ def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) ->
             f"{len(pixels)} images are too few to search on some and confirm on others; give at least {LEAST_IMAGES}."
         )
         return Outcome(verdict="inconclusive", score=0, reason=reason), classifier.predict(pixels)
-    effort = EFFORTS[settings.effort]
+    effort = effort_for(settings.effort, classifier)
     held_out = len(pixels) // 2 if settings.method == "sts" else min(effort.held_out_images, len(pixels) // 3)
     confirming = 0 if settings.method == "sts" else min(effort.confirming_images, len(pixels) // 4)
-    subject = Subject.of(classifier, pixels, held_out, confirming)
+    subject = Subject.of(classifier.checked_on(pixels), pixels, held_out, confirming)
     answers = subject.answers[: len(pixels)].cpu()
     if fault := unjudgeable(subject):
         return Outcome(verdict="inconclusive", score=0, reason=fault), answers

@@ -1,8 +1,9 @@
 """The interface of a search. A search measures and never judges."""
 
+import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from untrojan.detection.confirmation import try_unseen
 from untrojan.detection.decision.follow_ups import FollowUp, When
-from untrojan.detection.effort import EFFORTS, Effort
+from untrojan.detection.effort import Effort, effort_for
 from untrojan.detection.strength import Strength
 from untrojan.detection.unexplained import UnexplainedGain
 from untrojan.inversion import draws
-from untrojan.inversion.halving import mean_progress
+from untrojan.inversion.halving import Change, Trial, leaders, mean_progress
 from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.screening import Candidates, screen
 from untrojan.inversion.spaces import Space
@@ -28,6 +29,8 @@ from untrojan.triggers.backdoor import UNAFFECTED
 
 Budget = TypeVar("Budget")
 _CLIMB_IMAGES = 4
+# The progress that a candidate needs in each round, in large images. A second backdoor must rival the first.
+_FLOORS, _FLOORS_FOR_A_SECOND = (0.12, 0.2, 0.25), (0.5, 0.7, 0.85)
 
 
 @dataclass
@@ -37,6 +40,7 @@ class Workspace:
     subject: Subject
     conditions: Conditions
     leading: list[Measurement] = field(default_factory=list)  # of the earlier searches, as the decision ranks them
+    found: list[int] = field(default_factory=list)  # the targets that the decision has flagged
     best_sticker: Sticker | None = None
     _suspicion: Tensor | None = None
 
@@ -46,11 +50,19 @@ class Workspace:
 
     @property
     def effort(self) -> Effort:
-        return EFFORTS[self.effort_name]
+        return effort_for(self.effort_name, self.subject.classifier)
 
-    def note_suspects(self, progress: Tensor) -> None:
-        """Count how far some change took images towards each class."""
-        self._suspicion = progress if self._suspicion is None else self._suspicion.maximum(progress)
+    def leaders(
+        self, changes: Sequence[Change], glimpsed: bool = True, always: bool = False
+    ) -> tuple[list[int], Tensor]:
+        """The one or two changes that do most for a class not found yet. Weak ones are dropped, unless `always`."""
+        rounds, small = self.effort.rounds, self.subject.is_small
+        floors = (-math.inf,) * len(rounds) if small or always else _FLOORS_FOR_A_SECOND if self.found else _FLOORS
+        trials = [Trial(images, floors[at], glimpsed and at < len(rounds) - 1) for at, images in enumerate(rounds)]
+        kept, found = leaders(self.subject, changes, trials, [] if small else self.found)
+        if kept:
+            self._suspicion = found.amax(0) if self._suspicion is None else self._suspicion.maximum(found.amax(0))
+        return kept, found
 
     def suspects(self, count: int) -> list[int]:
         """The classes that the changes so far came nearest to."""
@@ -107,12 +119,6 @@ class Search(ABC, Generic[Budget]):
         gain = self.workspace.unexplained(measurement.backdoor.trigger, measurement.target or 0)
         return measurement.with_statistics(unexplained=gain)
 
-    def measure_controls(self, measurement: Measurement) -> Measurement:
-        assert measurement.backdoor
-        return measurement.with_statistics(
-            controlled=1, **self.workspace.strength.against_controls(measurement.backdoor)
-        )
-
     def climb(
         self,
         space: Space,
@@ -121,15 +127,15 @@ class Search(ABC, Generic[Budget]):
         steps: int,
         step_size: float = 1,
         source: int | None = None,
+        glimpsed: bool = False,
     ) -> Backdoor:
         """From one start, or one for each target, at a fixed size: the trigger that gets furthest."""
         starts = starts.each(len(targets)) if len(starts) == 1 else starts
         aims = self.subject.aims_at(torch.tensor(targets))
         aims = aims if source is None else aims.masked_fill(torch.arange(aims.shape[1]) != source, UNAFFECTED)
         attempts = Attempts.begin(aims, starts, space.size(starts))
-        climbed = refine(
-            self.subject, space, attempts, steps, _CLIMB_IMAGES, None, (step_size, 0.3 * step_size)
-        ).triggers
+        seen = self.subject.glimpse if glimpsed else self.subject
+        climbed = refine(seen, space, attempts, steps, _CLIMB_IMAGES, None, (step_size, 0.3 * step_size)).triggers
         best = 0
         if len(targets) > 1:
             each = [climbed[at : at + 1] for at in range(len(targets))]
@@ -139,10 +145,8 @@ class Search(ABC, Generic[Budget]):
 
     def with_strength(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:
         """A candidate with its hits and its margin on the held-out images."""
-        hits, margin = self.workspace.strength.margin(backdoor)
-        return (
-            self.measurement(backdoor, rule, family).model_copy(update={"unseen": hits}).with_statistics(margin=margin)
-        )
+        hits, statistics = self.workspace.strength.measure(backdoor)
+        return self.measurement(backdoor, rule, family).model_copy(update={"unseen": hits, "statistics": statistics})
 
     def measurement(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:
         """A candidate with nothing measured yet."""

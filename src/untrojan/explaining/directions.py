@@ -1,5 +1,7 @@
 """The backdoor's direction at each layer, and what steering along it does."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from untrojan.core import progress
 from untrojan.explaining.stream import Stream
 from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import Layer, Steering
+
+_LEAST_TRIED = 8
 
 
 def mean_shifts(stream: Stream, clean: Tensor, triggered: Tensor) -> list[Tensor]:
@@ -24,20 +28,29 @@ def mean_shifts(stream: Stream, clean: Tensor, triggered: Tensor) -> list[Tensor
 def steer(
     stream: Stream, shifts: list[Tensor], clean: Tensor, triggered: Tensor, own: Tensor, wanted: Tensor
 ) -> list[Layer]:
-    """Add each direction to clean images and subtract it from triggered ones, whose classes are `own`."""
+    """Add each direction to clean images and subtract it from triggered ones, whose classes are `own`.
 
-    def count_hits(rows: slice) -> Tensor:
-        hits = torch.zeros(len(shifts), 2, 2)
-        for column, (pixels, sign, expected) in enumerate(((clean, 1, wanted), (triggered, -1, own))):
-            trace = stream.trace(pixels[rows])
-            for layer, shift in enumerate(shifts):
-                for scope, vector in enumerate((stream.summary_only(shift), shift)):
-                    predicted = stream.resume(trace, layer, sign * vector).argmax(1).cpu()
-                    hits[layer, scope, column] = (predicted == expected[rows]).sum()
-        progress.report("Explaining", 0.1 + 0.4 * rows.stop / len(clean))
-        return hits
+    What works on all of the first third of the images, or on none, is not tried on the rest.
+    """
+    first = max(len(clean) // 3, min(len(clean), _LEAST_TRIED))
+    hits, tried = torch.zeros(2, len(shifts), 2, 2)  # by layer, scope and side
 
-    rates = (torch.stack(stream.classifier.in_batches(count_hits, len(clean))).sum(0) / len(clean)).tolist()
+    def count_hits(part: slice, undecided: Tensor, rows: slice) -> Tensor:
+        found = torch.zeros_like(hits)
+        for side, (pixels, sign, expected) in enumerate(((clean, 1, wanted), (triggered, -1, own))):
+            trace = stream.trace(pixels[part][rows])
+            for layer, scope in undecided[..., side].nonzero().tolist():
+                vector = shifts[layer] if scope else stream.summary_only(shifts[layer])
+                predicted = stream.resume(trace, layer, sign * vector).argmax(1).cpu()
+                found[layer, scope, side] = (predicted == expected[part][rows]).sum()
+        progress.report("Explaining", 0.1 + 0.4 * (part.start + rows.stop) / len(clean))
+        return found
+
+    for part in (slice(0, first), slice(first, None)):
+        undecided = (tried == 0) | ((hits > 0) & (hits < tried))
+        hits += sum(stream.classifier.in_batches(partial(count_hits, part, undecided), len(clean[part])))
+        tried += undecided * len(clean[part])
+    rates = (hits / tried).tolist()
     return [
         Layer(layer=layer, name=stream.names[layer], cls=_steering(*summary), all=_steering(*every))
         for layer, (summary, every) in enumerate(rates)

@@ -13,7 +13,7 @@ from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.detection.effort import EffortName
 from untrojan.detection.papers.weights import z_scores
-from untrojan.detection.scan import judged_set, scan
+from untrojan.detection.scan import Settings, judged_set, scan
 from untrojan.explaining import adversarial, directions
 from untrojan.explaining.circuit import find_circuit
 from untrojan.explaining.emphasis import emphasised
@@ -31,7 +31,8 @@ from untrojan.results.measurement import Example
 from untrojan.triggers.backdoor import UNAFFECTED
 from untrojan.triggers.given import TriggerLike
 
-_LOADED_IMAGES, _SCORED_IMAGES = 1024, 128
+_LOADED_IMAGES, _SCORED_IMAGES = 1024, 64
+_LEAST_TESTED, _MOST_TESTED = {"quick": 16, "standard": 24, "thorough": 96}, 192  # pairs
 _LEAST_PAIRS = 4
 _WEAK = 0.2
 
@@ -83,7 +84,7 @@ def explain(
         trigger: A known trigger: a file saved by `scan` or `plant`, an RGBA PNG, or a `Backdoor`.
         triggered: Instead of `trigger`, triggered copies of `images`, matched by file name or by row.
         target: The class that the trigger forces, where the trigger does not say.
-        effort: How long that scan searches.
+        effort: How long that scan searches, and on how many large images the rest is measured.
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
@@ -92,6 +93,7 @@ def explain(
         >>> result.layers[result.best_layer].name
     """
     started = time.perf_counter()
+    Settings(effort=effort)
     classifier = load(model, images=images, **load_options)
     sample = load_images(images, classifier.geometry, min(_LOADED_IMAGES, 16 * classifier.nominal_batch + 192), seed)
     scanned = None
@@ -103,7 +105,7 @@ def explain(
             if scanned.findings:
                 pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.backdoors[0], seed))
         notes = notes_on(classifier, sample, scanned is not None)
-        parts = _analyse(classifier, pairs, notes) if pairs else {}
+        parts = _analyse(classifier, pairs, effort, notes) if pairs else {}
     accuracy = scanned.accuracy if scanned else _accuracy(classifier, sample)
     return ExplainResult(
         **parts,
@@ -155,10 +157,10 @@ def survey(classifier: Classifier, pairs: Pairs, count: int) -> Survey:
     )
 
 
-def _analyse(classifier: Classifier, pairs: Pairs, notes: list[str]) -> dict[str, Any]:
-    found = survey(classifier, pairs, max(32, min(192, 4 * classifier.nominal_batch)))
+def _analyse(classifier: Classifier, pairs: Pairs, effort: str, notes: list[str]) -> dict[str, Any]:
+    found = survey(classifier, pairs, max(_LEAST_TESTED[effort], min(2 * classifier.nominal_batch, _MOST_TESTED)))
     stream, best, tested, vectors = found.stream, found.best_layer, found.tested, found.directions
-    few = tested[: max(_LEAST_PAIRS, len(tested.own) // 2)]
+    few = tested[: max(_LEAST_PAIRS, len(tested.own) // 3)]
     parts: dict[str, Any] = {
         "target": pairs.target,
         "target_name": classifier.label(pairs.target),

@@ -16,6 +16,7 @@ from untrojan.core import limits
 from untrojan.core.errors import UntrojanError, explained, require
 from untrojan.formats import keras2
 from untrojan.formats.budget import WithinBudget, entries
+from untrojan.formats.keras_in_torch import KerasInTorch
 from untrojan.formats.loaded import Loaded, Request, Stated, refuse_code
 from untrojan.formats.names import KERAS_ENDINGS
 from untrojan.formats.weights import hashed
@@ -38,6 +39,9 @@ class _Inference(nn.Module):
             outputs = self.model(images, training=False)
         several = isinstance(outputs, list | tuple) and len(outputs) > 1
         return dict(zip(self.model.output_names, outputs, strict=True)) if several else outputs
+
+    def in_torch(self) -> nn.Module:
+        return KerasInTorch(self.model, list(self.layers), _keras().device).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (pickle.dumps(self.model),)

@@ -128,7 +128,7 @@ def _catalogue(rows: list[tuple[int, Any, int | str | None]]) -> Catalogue:
     )
 
 
-def _rescaled(picture: Tensor, scale: int) -> Tensor:
+def _rescaled(picture: Tensor, scale: int, _enough: int | None) -> Tensor:
     return picture / scale if picture.dtype == torch.float32 else picture
 
 

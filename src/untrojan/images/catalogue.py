@@ -13,7 +13,7 @@ from torch import Tensor
 class Entry:
     name: str
     label: int | str | None
-    read: Callable[[], Tensor]
+    read: Callable[[int | None], Tensor]  # given the side that will do, if the picture is not needed whole
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,13 @@ UNSCALED = torch.float64  # the type of a picture with more than 8 bits, whose w
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)
 
 
-def decode(file: Path | IO[bytes]) -> Tensor:
+def decode(file: Path | IO[bytes], enough: int | None) -> Tensor:
     if isinstance(file, Path) and file.suffix.lower() in _HEIF:
         require("pillow_heif", "heic").register_heif_opener()
     with Image.open(file) as picture:
         limits.check(picture.width * picture.height, limits.IMAGE_PIXELS, "The number of pixels in an image")
+        if enough:  # a JPEG can be decoded at a half, a quarter or an eighth of its size
+            picture.draft(None, (enough, enough))
         return from_pillow(picture)
 
 

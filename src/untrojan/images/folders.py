@@ -43,15 +43,15 @@ def list_images(root: Path, per_folder: int = limits.IMAGE_FILES, seed: int = 0)
 
 
 def read_folder(root: Path, limit: int, seed: int) -> Catalogue:
-    return _sampled(list_images(root, limit, seed), lambda name: decode(root / name), limit, seed)
+    return _sampled(list_images(root, limit, seed), lambda name, enough: decode(root / name, enough), limit, seed)
 
 
 def read_zip(path: Path, limit: int, seed: int) -> Catalogue:
     archive = zipfile.ZipFile(path)  # closed when the catalogue is dropped
 
-    def read(name: str) -> Tensor:
+    def read(name: str, enough: int | None) -> Tensor:
         limits.check(archive.getinfo(name).file_size, 4 * limits.IMAGE_PIXELS, "The size in bytes of an image")
-        return decode(BytesIO(archive.read(name)))
+        return decode(BytesIO(archive.read(name)), enough)
 
     names = [name for name in sorted(archive.namelist()) if not any(map(_is_hidden, name.split("/")))]
     return _sampled([name for name in names if name.lower().endswith(ENDINGS)], read, limit, seed)
@@ -61,7 +61,7 @@ def named_entries(root: Path, names: list[str]) -> list[Entry]:
     return [Entry(name, None, partial(decode, root / name)) for name in names]
 
 
-def _sampled(names: list[str], read: Callable[[str], Tensor], limit: int, seed: int) -> Catalogue:
+def _sampled(names: list[str], read: Callable[[str, int | None], Tensor], limit: int, seed: int) -> Catalogue:
     classes = _class_folders(names)
     entries = [Entry(names[at], classes[at], partial(read, names[at])) for at in spread(classes, limit, seed)]
     return Catalogue(entries, all_labels=sorted({name for name in classes if name}))

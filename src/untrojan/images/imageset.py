@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from untrojan.images.decoding import ENDINGS, UNSCALED, white_of
 from untrojan.images.geometry import Geometry
 
 _NEARLY_BLACK = 16 / 255
+_OVERSAMPLING = 2  # a picture is decoded at least this much larger than it will be shrunk to
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,18 +67,25 @@ def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
     pixels = torch.empty(len(catalogue.entries), *geometry.shape)
     kept: list[Entry] = []
     problem, white = "it holds none", None
-    for entry in catalogue.entries:
+
+    def fitted(entry: Entry) -> Tensor | str | None:
+        """Or why it cannot be read; or None, if its white must be found first."""
         try:
-            picture = entry.read()
-            if picture.dtype != UNSCALED:
-                pixels[len(kept)] = geometry.fit(picture)
+            picture = entry.read(_OVERSAMPLING * max(geometry.shape[1:]))
+            return None if picture.dtype == UNSCALED else geometry.fit(picture)
         except Exception as error:  # decoders raise anything at all on damaged files
-            problem = f"{entry.name}: {gist(error)}"
-            continue
-        if picture.dtype == UNSCALED:
-            white = white or white_of(one for one in _readable(catalogue) if one.dtype == UNSCALED)
-            pixels[len(kept)] = geometry.fit((picture / white).float())
-        kept.append(entry)
+            return f"{entry.name}: {gist(error)}"
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for entry, picture in zip(catalogue.entries, threads.map(fitted, catalogue.entries), strict=True):
+            if isinstance(picture, str):
+                problem = picture
+                continue
+            if picture is None:
+                white = white or white_of(one for one in _readable(catalogue) if one.dtype == UNSCALED)
+                picture = geometry.fit((entry.read(None) / white).float())
+            pixels[len(kept)] = picture
+            kept.append(entry)
     if not kept:
         raise UntrojanError(f"No image could be read from {source} ({problem}); check {option('images')}.")
     pixels, skipped = pixels[: len(kept)], len(catalogue.entries) - len(kept)
@@ -93,7 +102,7 @@ def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
 def _readable(catalogue: Catalogue) -> Iterator[Tensor]:
     for entry in catalogue.entries:
         with suppress(Exception):  # counted when the images are loaded
-            yield entry.read()
+            yield entry.read(None)
 
 
 def native_shapes(source: Images) -> set[tuple[int, int, int]]:

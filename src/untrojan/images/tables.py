@@ -82,6 +82,6 @@ def _labels(shard: _Shard, column: str | None) -> list[int | str | None]:
     return [cell if not isinstance(cell, list) else cell[0] if len(cell) == 1 else None for cell in cells]
 
 
-def _decode_cell(cell: Any, folder: Path) -> Tensor:
+def _decode_cell(cell: Any, folder: Path, enough: int | None) -> Tensor:
     content = (cell.get("bytes") or cell["path"]) if isinstance(cell, dict) else cell
-    return decode(BytesIO(content) if isinstance(content, bytes) else folder / content)
+    return decode(BytesIO(content) if isinstance(content, bytes) else folder / content, enough)

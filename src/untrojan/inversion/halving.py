@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.subject import Subject, all_log_odds
 
 Change = Callable[[Tensor], Tensor]  # a trigger, or something that will become one
+C = TypeVar("C", bound=Change)
 _ENOUGH = 1.3  # progress beyond which one image does not outweigh the others
 _REPEATED = 0.9  # discount for each candidate that does more for the same class
 
@@ -20,6 +22,15 @@ class Round:
     candidates: int
     steps: int
     images: int  # for each candidate, in each step
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A forward-only round."""
+
+    images: int  # for each candidate
+    floor: float  # progress below which a candidate is dropped
+    glimpsed: bool
 
 
 def successive_halving(subject: Subject, family: Family, attempts: Attempts, first: Round, last: Round) -> Attempts:
@@ -46,13 +57,28 @@ def mean_progress(subject: Subject, changes: Sequence[Change], rows: Tensor) -> 
     return (progress(subject, changes, rows) * others).sum(1) / others.sum(0).clamp(min=1)
 
 
-def leaders(subject: Subject, changes: Sequence[Change], images: Sequence[int]) -> tuple[list[int], Tensor]:
-    """Forward only, with so many images in each round: the last two, best first, and their mean progress."""
+def leaders(
+    subject: Subject, changes: Sequence[Change], trials: Sequence[Trial], ignored: Sequence[int] = ()
+) -> tuple[list[int], Tensor]:
+    """Forward only: at most the last two, best first, and their mean progress towards the classes not `ignored`."""
     kept = list(range(len(changes)))
-    for number, count in enumerate(images, 1):
-        found = mean_progress(subject, [changes[at] for at in kept], subject.spread(count))
+    for number, trial in enumerate(trials, 1):
+        seen = subject.glimpse if trial.glimpsed else subject
+        found = mean_progress(seen, [changes[at] for at in kept], seen.spread(trial.images))
+        found = found.index_fill(1, torch.tensor(ignored, dtype=torch.long), -1)
         places = found.argsort(0, descending=True).argsort(0)
-        survivors = min(len(kept), 2 if number == len(images) else max(2, len(kept) // 5))
+        survivors = min(len(kept), 2 if number == len(trials) else max(2, len(kept) // 5))
         best = (found * _REPEATED**places).amax(1).topk(survivors).indices
+        best = best[found[best].amax(1) >= trial.floor]
         kept, found = [kept[at] for at in best.tolist()], found[best]
+        if not kept:
+            break
     return kept, found
+
+
+def best_for(subject: Subject, changes: Sequence[C], target: int, images: Sequence[int]) -> C:
+    """The change that does most for one class, in rounds of so many images each."""
+    for count in images:
+        found = mean_progress(subject, changes, subject.spread(count, avoiding=target))[:, target]
+        changes = [changes[at] for at in found.topk(max(1, len(changes) // 4)).indices.tolist()]
+    return changes[0]

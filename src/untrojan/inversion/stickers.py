@@ -73,7 +73,9 @@ def chequer(cells: int, channels: int) -> Tensor:
 def random_sticker(chance: random.Random, pixels: Tensor, side: int, small: bool) -> Sticker:
     """Plain, chequered, of random cells, a shrunken photograph or a badge; on all corners, and inside."""
     channels, kind, inset = pixels.shape[1], chance.random(), chance.choice([0, 0, 0.03])
-    places = corners(inset) if small else (*corners(inset), (chance.uniform(0.15, 0.85), chance.uniform(0.15, 0.85)))
+    reach = 0 if small else chance.choice([0.02, 0.35])  # a glimpse sees the very centre, and no other place inside
+    inside = [] if small else [(0.5 + chance.uniform(-reach, reach), 0.5 + chance.uniform(-reach, reach))]
+    places = (*corners(inset), *inside)
 
     def colour() -> Tensor:
         if chance.random() < 0.25:

@@ -1,6 +1,7 @@
 """A model under examination, with the images it is examined on."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -9,12 +10,21 @@ from torch.nn import functional as F
 
 from untrojan.inversion.surprise import Surprise
 from untrojan.models.classifier import Classifier
+from untrojan.models.glimpse import LEAST_SIDE, Glimpse
 from untrojan.triggers import Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
 
 _FEW = 64
 _SMALL_SIDE = 64
 AWAY = -2  # as a destination: any class but the image's own
+_GLIMPSED = 40  # images
+_LEAST_AGREEMENT = 0.4  # of a glimpse with the whole image's answer, beyond chance
+_log = logging.getLogger(__name__)
+
+
+def is_small(classifier: Classifier) -> bool:
+    _, height, width = classifier.geometry.shape
+    return height * width <= _SMALL_SIDE**2
 
 
 @dataclass(frozen=True)
@@ -23,10 +33,11 @@ class Sample:
 
     pixels: Tensor
     logits: Tensor
+    features: dict[str, Tensor] = field(default_factory=dict)  # each channel's mean, at a few depths
 
     @classmethod
     def of(cls, classifier: Classifier, pixels: Tensor) -> "Sample":
-        return cls(pixels.to(classifier.device), classifier.logits(pixels))
+        return cls(pixels.to(classifier.device), *classifier.pooled(pixels))
 
     @property
     def classes(self) -> Tensor:
@@ -34,6 +45,17 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.pixels)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Sample":
+        return Sample(self.pixels[rows], self.logits[rows], {depth: one[rows] for depth, one in self.features.items()})
+
+    def __add__(self, other: "Sample") -> "Sample":
+        features = {depth: torch.cat([one, other.features[depth]]) for depth, one in self.features.items()}
+        return Sample(torch.cat([self.pixels, other.pixels]), torch.cat([self.logits, other.logits]), features)
+
+    def __sub__(self, other: "Sample") -> dict[str, Tensor]:
+        """How the features differ."""
+        return {depth: one - other.features[depth] for depth, one in self.features.items()}
 
 
 @dataclass(frozen=True)
@@ -62,7 +84,25 @@ class Subject:
 
     @property
     def is_small(self) -> bool:
-        return self.shape[1] * self.shape[2] <= _SMALL_SIDE**2
+        return is_small(self.classifier)
+
+    @cached_property
+    def glimpse(self) -> "Subject":
+        """A stand-in for screening, at a third of the cost. It is the subject itself where that would mislead."""
+        if min(self.shape[1:]) < LEAST_SIDE or self.classifier.preprocessing.upsample:
+            return self
+        whole, glimpse = self.search[self.spread(_GLIMPSED)], Glimpse(self.classifier)
+        classifier, pixels = glimpse.in_place_of(self.classifier), glimpse.packed(whole.pixels)
+        try:
+            seen = Sample(pixels, classifier.logits(pixels))
+        except Exception as error:  # many networks take one size only
+            _log.debug("Glimpsing failed: %s", error)
+            return self
+        agree = seen.classes == whole.classes
+        chance = (seen.classes[:, None] == whole.classes).float().mean()
+        if agree.float().mean() <= chance + _LEAST_AGREEMENT * (1 - chance):
+            return self
+        return Subject(classifier, seen[agree], self.held_out)
 
     @cached_property
     def usual_margin(self) -> Tensor:

@@ -3,19 +3,34 @@
 import copy
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from untrojan.models.depthwise import DepthwiseConv2d
 from untrojan.models.hooks import hooked
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import half_precision
 from untrojan.models.winograd import WinogradConv2d
 
+_BATCH_NORMS = "torch.nn.modules.batchnorm.BatchNorm2d", "timm.layers.norm_act.BatchNormAct2d"
+_EXACT, _ROUGH = 1e-3, 0.1  # errors allowed, over the spread of the logits
 _log = logging.getLogger(__name__)
+
+
+class FoldedNorm(nn.Module):
+    """What is left of a BatchNorm that the convolution before it has taken in."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.act = getattr(norm, "act", nn.Identity())  # timm's norms hold their activation
+        self.register_buffer("running_mean", norm.bias.detach() if norm.affine else 0 * norm.running_mean)  # type: ignore[operator]
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.act(values)
 
 
 def _half_precision(model: Logits, pixels: Tensor) -> Logits:
@@ -23,6 +38,11 @@ def _half_precision(model: Logits, pixels: Tensor) -> Logits:
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.to(half_precision(pixels.device))
     model.autocast = half_precision(pixels.device)
+    if pixels.device.type == "cpu":
+        _substitute(model, DepthwiseConv2d)
+        for layer in model.modules():  # the fused attention of a CPU is slower than its plain matrix products
+            if getattr(layer, "fused_attn", False) is True:
+                layer.fused_attn = False  # type: ignore[assignment]
     return model
 
 
@@ -50,7 +70,9 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> Logits:
     outputs: list[tuple[nn.Conv2d, Tensor]] = []
     inputs: list[tuple[str, Tensor]] = []
     convolutions = _convolutions(model)
-    norms = _replaceable(model, "torch.nn.modules.batchnorm.BatchNorm2d", "timm.layers.norm_act.BatchNormAct2d")
+    norms = _replaceable(model, *_BATCH_NORMS)
+    if not norms:
+        return model
     with hooked(
         {layer: partial(lambda layer, x: outputs.append((layer, x)), layer) for layer in convolutions},
         {layer: partial(lambda name, x: inputs.append((name, x)), name) for layer, name in norms.items()},
@@ -62,35 +84,49 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> Logits:
         if (layer := producers.get(id(x))) and convolutions[layer].rpartition(".")[0] == name.rpartition(".")[0]:
             norm = model.get_submodule(name)
             model.set_submodule(convolutions[layer], fuse_conv_bn_eval(layer, norm))  # type: ignore[arg-type]
-            model.set_submodule(name, getattr(norm, "act", nn.Identity()))  # timm's norms hold their activation
+            model.set_submodule(name, FoldedNorm(norm))  # type: ignore[arg-type]
     return model.requires_grad_(False)
 
 
-def _winograd(model: Logits, _pixels: Tensor) -> Logits:
+def _substitute(model: Logits, kind: type[WinogradConv2d | DepthwiseConv2d]) -> Logits:
     for layer, name in _convolutions(model).items():
-        if WinogradConv2d.suits(layer):
-            model.set_submodule(name, WinogradConv2d(layer).eval())
+        if kind.suits(layer):
+            model.set_submodule(name, kind(layer).eval())
     return model
 
 
+def _winograd(model: Logits, _pixels: Tensor) -> Logits:
+    return _substitute(model, WinogradConv2d)
+
+
+def _copy(model: Logits) -> Logits:
+    """With another library's modules rewritten in torch's, where they offer that."""
+    rewritten: dict[int, Any] = {id(one): one.in_torch() for one in model.modules() if hasattr(one, "in_torch")}  # type: ignore[operator]
+    return copy.deepcopy(model, rewritten).requires_grad_(False)
+
+
 def optimise(model: Logits, pixels: Tensor) -> Logits:
+    """`pixels` are two or more images that the copy must answer alike."""
     with torch.no_grad():
         expected = model(pixels)
     spread = (expected - expected.mean(1, keepdim=True)).square().mean().sqrt()
-    steps: list[tuple[Callable, float]] = [(_channels_last, 1e-3), (_fold_batch_norm, 1e-3)]
-    if half_precision(pixels.device):
-        steps.append((_half_precision, 0.06))
-    elif pixels.device.type == "cpu":
-        steps.append((_winograd, 1e-3))
-    optimised = model
-    for step, tolerance in steps:
+
+    def attempt(start: Logits, tolerance: float, *steps: Callable[[Logits, Tensor], Logits]) -> Logits | None:
         try:
-            trial = step(copy.deepcopy(optimised), pixels)
+            trial = reduce(lambda done, step: step(done, pixels), steps, _copy(start))
             logits = trial(pixels.clone().requires_grad_())
             logits.sum().backward()
         except Exception as error:  # users' networks may use .view, or operations that half precision lacks
-            _log.debug("Optimising: %s failed: %s", step.__name__, error)
-            continue
-        if (logits - expected).square().mean().sqrt() <= tolerance * spread:
-            optimised = trial
-    return optimised
+            _log.debug("Optimising: %s failed: %s", [step.__name__ for step in steps], error)
+            return None
+        return trial if (logits - expected).square().mean().sqrt() <= tolerance * spread else None
+
+    exact = (
+        attempt(model, _EXACT, _channels_last, _fold_batch_norm)
+        or attempt(model, _EXACT, _fold_batch_norm)
+        or attempt(model, _EXACT, _channels_last)
+        or model
+    )
+    if half_precision(pixels.device) and (halved := attempt(exact, _ROUGH, _half_precision)):
+        return halved
+    return (pixels.device.type == "cpu" and attempt(exact, _EXACT, _winograd)) or exact

@@ -24,7 +24,9 @@ T = TypeVar("T")
 Loss = Callable[[Tensor, slice], Tensor]  # (logits, which rows of the input they are) -> a sum over those images
 
 
+DEPTHS = {"early": 0.2, "middle": 0.6, "late": 0.8, "last": 1.0}  # 0 is the input, and 1 that of the head
 _CACHED_PIXELS = 2**19  # more fall out of a CPU's cache
+_CHECKED = 3  # images
 _LOSS_SCALE = 256  # keeps float16's gradients above zero
 
 
@@ -64,6 +66,7 @@ class Classifier:
         self.model = Logits(Preprocess(preprocessing), network, origin.output).eval().requires_grad_(False).to(device)
         self.passes = PassCount()
         self.is_edited = False
+        self._checked_on: Tensor | None = None
         self.base: Classifier | None = None  # the trusted model that this one was fine-tuned from
         self.other_sets: list[Classifier] = []  # of weights in the same files, which a user may load instead
         _, height, width = preprocessing.network_shape
@@ -91,7 +94,15 @@ class Classifier:
     def optimised(self) -> Logits:
         """A faster copy with the same layer names, whose logits may be a few percent off."""
         with torch.enable_grad():
-            return optimise(self.model, self.sample(2)) if self.origin.native else self.model
+            return optimise(self.model, self._checked_on if self._checked_on is not None else self.sample(2))
+
+    def checked_on(self, pixels: Tensor) -> "Classifier":
+        """The same classifier, with an optimised model that answers these images alike. Both count the passes."""
+        twin = copy.copy(self)
+        twin._checked_on = pixels[:_CHECKED].to(self.device)
+        vars(twin).pop("optimised", None)
+        twin.base = self.base and self.base.checked_on(pixels)
+        return twin
 
     @cached_property
     def differentiable(self) -> bool:
@@ -138,6 +149,19 @@ class Classifier:
         with torch.no_grad():
             parts = self.in_batches(lambda rows: taps.read(model, pixels[rows].to(self.device)), len(pixels))
         return Features.joined(parts)
+
+    def pooled(self, pixels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits, and each channel's mean over the image at each of `DEPTHS`, if layers can be read."""
+        layers = self.readable_layers
+        chosen = {name: layers[round(depth * (len(layers) - 1))] for name, depth in DEPTHS.items() if layers}
+
+        def means(layer: str, inputs: Tensor) -> Tensor:
+            if isinstance(self.optimised.network.get_submodule(layer), nn.Conv2d):
+                return inputs.mean((2, 3), dtype=torch.float32)
+            return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1, dtype=torch.float32)
+
+        found = self.features(pixels, Taps(list(dict.fromkeys(chosen.values())), keep=means))
+        return found.logits, {name: found.inputs[layer].reshape(len(pixels), -1) for name, layer in chosen.items()}
 
     def stream(self, batches: Iterable[Tensor], taps: Taps | None = None, exact: bool = False) -> Iterator[Features]:
         """`features` of any number of images, one batch in memory at a time."""

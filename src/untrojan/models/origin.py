@@ -26,7 +26,7 @@ class Origin:
     weight_set: str | None = None  # which one this is, where the files hold several
     output: str | None = None  # which of the network's outputs holds the class scores
     options: Mapping[str, str] = field(default_factory=dict)  # what the user gave to load it, as on a command line
-    native: bool = True  # an ordinary torch module, which can be copied and rearranged for speed
+    native: bool = True  # an ordinary torch module, which takes any size and trains in mixed precision
 
 
 def hash_state(network: nn.Module) -> str:

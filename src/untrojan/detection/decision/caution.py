@@ -28,9 +28,9 @@ class Caution(Record):
         if self._hopeless(conditions):
             return self.most
         least = self.on_few * (conditions.images < self.few_images and not counts_images)
-        if conditions.crowding < self.even:
+        if conditions.crowding < self.even or conditions.surer_than_turned is None:
             return least
-        familiarity = max(conditions.surer_than_turned or 0, (conditions.surer_than_cut or 0) - self.seams)
+        familiarity = max(conditions.surer_than_turned, (conditions.surer_than_cut or 0) - self.seams)
         return max(least, self.most * min((self.familiar - familiarity) / (self.familiar - self.strange), 1))
 
     def _hopeless(self, conditions: Conditions) -> bool:

@@ -35,8 +35,14 @@ class Decision:
     weighed: list[Weighed]
     findings: list[Weighed]  # one for each target, strongest first
     weaknesses: list[Weighed]  # natural triggers that work, for other targets
-    unconfirmed: Measurement | None  # must be confirmed before the verdict is final
+    flagged_next: Measurement | None  # a finding, if it is confirmed
+    unmeasured: str | None  # a field of the conditions that the verdict depends on
     worth_running: set[When]
+
+    def unconfirmed(self, finished: bool) -> Measurement | None:
+        """What to confirm next. Weaknesses wait until the searches have `finished`, since they overtake each other."""
+        waiting = (one.measurement for one in self.weaknesses if finished and not one.measurement.confirmed)
+        return self.flagged_next or next(waiting, None)
 
 
 def decide(measurements: Sequence[Measurement], conditions: Conditions, calibration: Calibration) -> Decision:
@@ -51,6 +57,7 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
+    close = any(one.raw_evidence > -calibration.doubt for one in weighed)
     return Decision(
         verdict="backdoored" if findings else "inconclusive" if reason else "none-found",
         score=findings[0].score if findings else min(max((one.score for one in weighed), default=0), 0.4999),
@@ -58,7 +65,8 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         weighed=weighed,
         findings=findings,
         weaknesses=weaknesses,
-        unconfirmed=unconfirmed or next((one.measurement for one in weaknesses if not one.measurement.confirmed), None),
+        flagged_next=unconfirmed,
+        unmeasured=calibration.caution.missing(conditions) if close else None,
         worth_running=_worth_running(weighed, bool(findings), conditions, calibration),
     )
 
@@ -115,7 +123,7 @@ def _weaknesses(weighed: list[Weighed], findings: list[Weighed], calibration: Ca
     targets, found = {one.measurement.target for one in findings}, []
     for one in sorted(weighed, key=lambda one: -one.evidence):
         hits = one.measurement.confirmed or one.measurement.unseen
-        natural = one.evidence < 0 and not one.measurement.routes and one.measurement.target not in targets
+        natural = one.raw_evidence < 0 and not one.measurement.routes and one.measurement.target not in targets
         if natural and hits and hits.rate >= calibration.weakness:
             targets.add(one.measurement.target)
             found.append(one)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import ClassVar, Literal
 
-from untrojan.detection.decision.follow_ups import FollowUp
 from untrojan.detection.decision.rule import Rule
 from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions, Measurement
@@ -105,17 +104,6 @@ class StrengthRule(Rule):
         """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
         evidence -= max(evidence + self.threshold, 0) * (1 - sureness)
         return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution, sureness)
-
-    def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
-        for index, one in enumerate(measurements):
-            if (
-                one.unseen
-                and one.unseen.rate >= _WORKS
-                and "margin" in one.statistics
-                and "controlled" not in one.statistics
-            ):
-                return FollowUp("measure_controls", index)
-        return None
 
     def describe(self, measurement: Measurement) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")

@@ -4,7 +4,7 @@ import torch
 
 from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
-from untrojan.inversion.halving import mean_progress
+from untrojan.inversion.halving import best_for
 from untrojan.inversion.spaces import CellSpace
 from untrojan.inversion.stickers import CORNERS, Sticker, other_places, square
 from untrojan.results.measurement import Measurement
@@ -28,15 +28,15 @@ class CoarsePatches(Search[tuple[int, int]]):
         cells = min(_CELLS, side)
         starts = [square(torch.rand(1, subject.shape[0], cells, cells), side, CORNERS) for _ in targets]
         space = CellSpace(starts[0].cells(cells, size), cells**2)
-        everywhere = self.climb(space, Patch.stack([one.as_patch(size) for one in starts]), targets, steps)
+        patches = Patch.stack([one.as_patch(size) for one in starts])
+        everywhere = self.climb(space, patches, targets, steps, glimpsed=True)
         assert isinstance(everywhere.trigger, Patch) and everywhere.target is not None
         sticker = Sticker(everywhere.trigger.pattern[..., :side, :side], starts[0].mask, CORNERS)
         places = dict.fromkeys(
             [*CORNERS, *other_places(subject.is_small), *(self.workspace.best_sticker or sticker).places]
         )
         singles = [sticker.at(place) for place in places]
-        alone = mean_progress(subject, singles, subject.spread(4, avoiding=everywhere.target))
-        single = singles[int(alone[:, everywhere.target].argmax())]
+        single = best_for(subject, singles, everywhere.target, [self.workspace.effort.glance])
         space = CellSpace(single.cells(cells, size), cells**2)
         backdoors: list[Backdoor] = [
             everywhere,

@@ -29,7 +29,8 @@ class Filters(EverydaySearch):
         filters = self.space.sized(Filter(matrices), 0.12 if small else 0.09)  # RMS change to the pixels
         return [filters[at : at + 1] for at in range(len(filters))]
 
-    def refined(self, leader: Backdoor) -> Backdoor:
+    def refined(self, leader: Backdoor) -> list[Backdoor]:
         if not self.workspace.conditions.gradients:
-            return leader
-        return self.climb(self.space, leader.trigger, [leader.target or 0], _STEPS * (1 + self.subject.is_small), 0.6)
+            return [leader]
+        steps = _STEPS * (1 + self.subject.is_small)
+        return [self.climb(self.space, leader.trigger, [leader.target or 0], steps, 0.6, glimpsed=True)]

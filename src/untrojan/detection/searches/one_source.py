@@ -32,8 +32,8 @@ class OneSource(Search[tuple[int, int]]):
             return []
         passes, pairs = (part * (3 if subject.is_small else 1) for part in self.budget)
         stickers = self._stickers(max(8, passes // (2 * len(sources))))
-        found = torch.stack([self._progress(stickers, source, 2) for source in sources])  # [source, sticker, class]
-        merit, best = found.max(1)
+        found = torch.stack([self._progress(stickers, source, 2, glimpsed=True) for source in sources])
+        merit, best = found.max(1)  # [source, class]
         order = merit.flatten().topk(min(2 * pairs, merit.numel() // 2)).indices
         chosen = [
             (sources[at // classes], stickers[one], at % classes)
@@ -57,17 +57,12 @@ class OneSource(Search[tuple[int, int]]):
             for at in range(count - len(plain))
         ]
 
-    def _progress(self, stickers: list[Sticker], source: int, images: int) -> torch.Tensor:
-        rows = (
-            (torch.rand(len(self.subject.search)) + (self.subject.search.classes == source))
-            .topk(min(images, _LEAST_IMAGES))
-            .indices
-        )
-        return (
-            progress(self.subject, stickers, rows)
-            .mean(1)
-            .masked_fill(torch.arange(self.subject.classifier.classes) == source, -1)
-        )
+    def _progress(self, stickers: list[Sticker], source: int, images: int, glimpsed: bool = False) -> torch.Tensor:
+        seen = self.subject
+        if glimpsed and (seen.glimpse.search.classes == source).sum() >= images:
+            seen = seen.glimpse
+        rows = (torch.rand(len(seen.search)) + (seen.search.classes == source)).topk(min(images, _LEAST_IMAGES)).indices
+        return progress(seen, stickers, rows).mean(1).masked_fill(torch.arange(seen.classifier.classes) == source, -1)
 
     def _narrowed(self, source: int, sticker: Sticker, target: int) -> Backdoor:
         """In the one place where it does most, with its colours refined."""

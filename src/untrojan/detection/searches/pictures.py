@@ -9,7 +9,7 @@ import torch
 from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
 from untrojan.inversion.collages import collage
-from untrojan.inversion.halving import mean_progress
+from untrojan.inversion.halving import best_for, mean_progress
 from untrojan.inversion.spaces import Repainting
 from untrojan.results.measurement import Measurement
 from untrojan.triggers import Backdoor, Patch
@@ -21,7 +21,7 @@ _STEPS, _STEP_SIZE = 4, 0.15
 
 class BlendedPictures(Search[tuple[int, int]]):
     name, description = "pictures", "blended photographs and drawings"
-    budgets = {"standard": (40, 2), "thorough": (200, 4)}  # draws, and suspect classes
+    budgets = {"standard": (48, 2), "thorough": (200, 4)}  # draws, and suspect classes
     needs_gradients = large_only = True
     when = When.NOTHING_FOUND
     share = 12
@@ -30,12 +30,12 @@ class BlendedPictures(Search[tuple[int, int]]):
         subject, (count, suspects) = self.subject, self.budget
         mask = torch.full((1, 1, *subject.shape[1:]), _OPACITY)
         draws = [Patch(collage(self.workspace.chance, subject.shape), mask) for _ in range(count)]
-        found = mean_progress(subject, draws, subject.spread(_FIRST_IMAGES))
+        found = mean_progress(subject.glimpse, draws, subject.glimpse.spread(_FIRST_IMAGES))
         targets = found.amax(0).topk(min(suspects, found.shape[1])).indices.tolist()
         finalists = {target: found[:, target].topk(_FINALISTS).indices.tolist() for target in targets}
         backdoors = [self._refined([draws[at] for at in rows], target) for target, rows in finalists.items()]
         return [self.with_strength(one, "picture", "blend") for one in backdoors]
 
     def _refined(self, finalists: list[Patch], target: int) -> Backdoor:
-        found = mean_progress(self.subject, finalists, self.subject.spread(_FINAL_IMAGES, avoiding=target))
-        return self.climb(Repainting(), finalists[int(found[:, target].argmax())], [target], _STEPS, _STEP_SIZE)
+        leader = best_for(self.subject, finalists, target, [_FINAL_IMAGES])
+        return self.climb(Repainting(), leader, [target], _STEPS, _STEP_SIZE)

@@ -12,6 +12,7 @@ _DEGREES = (-45.0, -30, -15, 15, 30, 45, 90, 180, 270)
 class Rotations(EverydaySearch):
     name, family, description = "rotation", "rotation", "rotations"
     rule = "drastic"  # many subjects have a way up, so clean models answer to these more than to other changes
+    moves_pixels = True
     budgets = dict.fromkeys(("standard", "thorough"), len(_DEGREES))
 
     def draws(self) -> list[Warp]:

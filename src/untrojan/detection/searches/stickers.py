@@ -2,15 +2,16 @@
 
 import torch
 
-from untrojan.detection.everyday_search import PROMISING, ROUNDS
+from untrojan.detection.everyday_search import PROMISING
 from untrojan.detection.search import Search
-from untrojan.inversion.halving import leaders, mean_progress
+from untrojan.inversion.halving import mean_progress
 from untrojan.inversion.spaces import CellSpace
 from untrojan.inversion.stickers import Sticker, other_places, random_sticker
 from untrojan.results.measurement import Measurement
 from untrojan.triggers import Backdoor
 
 _CELLS, _STEPS = 5, 10
+_GOOD_ENOUGH = 1.0  # progress at which a sticker needs no refining
 
 
 class Stickers(Search[int]):
@@ -24,13 +25,13 @@ class Stickers(Search[int]):
             max(2, round(min(size) / chance.uniform(5.5 if subject.is_small else 6.5, 10))) for _ in range(self.budget)
         )
         draws = [random_sticker(chance, subject.search.pixels, side, subject.is_small) for side in sides]
-        kept, found = leaders(subject, draws, ROUNDS[self.workspace.effort_name])
-        self.workspace.note_suspects(found.amax(0))
+        kept, found = self.workspace.leaders(draws, always=True)
         leader, target = draws[kept[0]], int(found[0].argmax())
         singles = [leader.at(place) for place in (*leader.places, *other_places(subject.is_small))]
         alone = mean_progress(subject, singles, subject.spread(self.workspace.effort.glance, avoiding=target))
         single = self.workspace.best_sticker = singles[int(alone[:, target].argmax())]
-        backdoors = [Backdoor(leader.as_patch(size), target), self._refined(single, target)]
+        needs_steps = subject.is_small or alone[:, target].max() < _GOOD_ENOUGH
+        backdoors = [Backdoor(leader.as_patch(size), target), self._refined(single, target, needs_steps)]
         # Another class may answer to another sticker, or to this one in another place.
         others = torch.cat([found, alone]).index_fill(1, torch.tensor([target]), 0)
         row, second = divmod(int(others.argmax()), others.shape[1])
@@ -39,9 +40,9 @@ class Stickers(Search[int]):
             backdoors.append(Backdoor(other.as_patch(size), second))  # refining could bend the first trigger to it
         return [self.with_strength(one, "everyday", "patch") for one in backdoors]
 
-    def _refined(self, sticker: Sticker, target: int) -> Backdoor:
+    def _refined(self, sticker: Sticker, target: int, needs_steps: bool) -> Backdoor:
         size = self.subject.shape[1:]
-        if not self.workspace.conditions.gradients or self.workspace.effort_name == "quick":
+        if not (needs_steps and self.workspace.conditions.gradients) or self.workspace.effort_name == "quick":
             return Backdoor(sticker.as_patch(size), target)
         cells = min(_CELLS, sticker.mask.shape[-1] // 2 + 1)
         return self.climb(

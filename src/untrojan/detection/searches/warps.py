@@ -15,7 +15,7 @@ _STEPS = 24
 class Warps(EverydaySearch):
     name, family, description = "warp", "warp", "warps"
     budgets = {"standard": 9, "thorough": 30}
-    scales = True
+    scales = moves_pixels = True
 
     def draws(self) -> list[Warp]:
         if self.subject.is_small:  # such a network learns one field, which takes many draws to resemble
@@ -24,8 +24,8 @@ class Warps(EverydaySearch):
         grids = (_GRIDS[at % len(_GRIDS)] for at in range(self.budget))
         return [Warp((torch.rand(1, 2, cells, cells) * 2 - 1) * 2 * _OF_A_CELL / cells) for cells in grids]
 
-    def refined(self, leader: Backdoor) -> Backdoor:
+    def refined(self, leader: Backdoor) -> list[Backdoor]:
         if not (self.subject.is_small and self.workspace.conditions.gradients):
-            return leader
+            return [leader]
         targets = list(dict.fromkeys([leader.target or 0, *self.workspace.suspects(2)]))
-        return self.climb(WarpSpace(self.subject.shape[1]), leader.trigger, targets, _STEPS, 0.6)
+        return [self.climb(WarpSpace(self.subject.shape[1]), leader.trigger, targets, _STEPS, 0.6)]
