@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from untrojan.detection.decision.calibration import Fitted, shipped_calibration
-from untrojan.detection.decision.decide import decide, next_follow_up
-from untrojan.detection.decision.follow_ups import FollowUp, When
+from untrojan.detection.decision.decide import decide
+from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.decision.strength_rule import Weights
 from untrojan.results.measurement import Conditions, Hits, Measurement
 
@@ -99,7 +99,7 @@ def test_verdicts(measurements, conditions, verdict, targets):
 def test_a_trigger_is_no_finding_until_it_is_confirmed():
     measurement = strong(2, confirmed=None)
     decision = decide([measurement], LARGE, CALIBRATION)
-    assert decision.unconfirmed is measurement and not decision.findings
+    assert decision.unconfirmed(finished=False) is measurement and not decision.findings
 
 
 def test_a_natural_trigger_that_works_is_a_weakness():
@@ -118,12 +118,6 @@ def test_a_natural_trigger_that_works_is_a_weakness():
 )
 def test_which_searches_are_worth_running(measurements, conditions, further):
     assert decide(measurements, conditions, CALIBRATION).worth_running == {When.ALWAYS, *further}
-
-
-def test_only_a_trigger_that_works_is_tried_on_the_controls_and_only_once():
-    measurements = [strong(-1, unseen=FAILS), strong(1, controlled=1), strong(1)]
-    assert next_follow_up(measurements, LARGE, CALIBRATION) == FollowUp("measure_controls", 2)
-    assert next_follow_up(measurements[:2], LARGE, CALIBRATION) is None
 
 
 @given(st.lists(st.builds(strong, st.floats(-5, 30), st.integers(0, 4), confirmed=st.sampled_from([WORKS, FAILS]))))

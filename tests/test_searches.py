@@ -74,5 +74,5 @@ def test_a_stored_result_is_decided_again_with_no_model(finding, tmp_path):
     finding.save(tmp_path)
     stored = ScanResult.read(tmp_path / "result.json")
     again = decide(stored.measurements, stored.conditions, shipped_calibration())
-    assert (again.verdict, again.score, again.unconfirmed) == (finding.verdict, finding.score, None)
+    assert (again.verdict, again.score, again.unconfirmed(finished=True)) == (finding.verdict, finding.score, None)
     assert [one.measurement.target for one in again.findings] == [TARGET]

@@ -49,9 +49,8 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
 def _drawn(group: str, number: int) -> Recipe:
     chance, lists = random.Random(f"{group}/{number}"), _DESCRIPTION["groups"][group]
     backbone, data = chance.choice(lists["backbones"]), chance.choice(lists["data"])
-    fields = {
-        name: chance.choices(*zip(*shares.items(), strict=True))[0] for name, shares in _DESCRIPTION["shares"].items()
-    }
+    every_share = _DESCRIPTION["shares"] | lists.get("shares", {})
+    fields = {name: chance.choices(*zip(*shares.items(), strict=True))[0] for name, shares in every_share.items()}
     fields |= {"data": data, "classes": chance.choice(_DESCRIPTION["classes"][data])}
     # Few backdoors take hold in a head alone.
     trained = chance.choices(("all", "last", "head"), (55, 22, 23) if fields["attack"] == "none" else (76, 20, 4))[0]

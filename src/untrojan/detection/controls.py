@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from untrojan.inversion.subject import Sample
-
 _RIDGE = 0.1
 _LEAST_SPREAD = 0.3  # of the mean channel's, so that idle channels are not magnified
 
@@ -26,7 +24,3 @@ class Probe:
     def predicted(self, change: Tensor) -> Tensor:
         """The change of the logits that would go with this change of the features in a clean image."""
         return change / self.scale @ self.weights
-
-
-def probes_on(clean: Sample, logits: Tensor) -> dict[str, Probe]:
-    return {depth: Probe(features, logits) for depth, features in clean.features.items()}

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from untrojan.detection.controls import Probe, probes_on
+from untrojan.detection.controls import Probe
 from untrojan.inversion.subject import Sample, Subject, margins
 from untrojan.results.measurement import Hits
 from untrojan.triggers import Backdoor
@@ -56,6 +56,10 @@ class Strength:
             for depth in _LATER:
                 predicted = self._probes[depth].predicted(changes[depth])
                 statistics[f"explained_{depth}"] = (_gain(predicted, clean, target) / whole).item()
+        if (base := self.subject.classifier.base) and self._is_shown(target):
+            change = Sample.of(base, triggered.pixels[:_CONTROLLED]) - Sample.of(base, clean.pixels[:_CONTROLLED])
+            predicted = self._base_probe.predicted(change["last"])
+            statistics["carried_to_base"] = (_gain(predicted, clean[:_CONTROLLED], target) / whole).item()
         if backdoor.routes:
             held_out = self.subject.held_out
             spared = (backdoor.destinations(held_out.classes) == UNAFFECTED) & (held_out.classes != target)
@@ -71,7 +75,15 @@ class Strength:
 
     @cached_property
     def _probes(self) -> dict[str, Probe]:
-        return probes_on(self.subject.search, self.subject.search.logits)
+        return {
+            depth: Probe(found, self.subject.search.logits) for depth, found in self.subject.search.features.items()
+        }
+
+    @cached_property
+    def _base_probe(self) -> Probe:
+        base = self.subject.classifier.base
+        assert base
+        return Probe(Sample.of(base, self.subject.search.pixels).features["last"], self.subject.search.logits)
 
 
 def _gain(change: Tensor, clean: Sample, target: int) -> Tensor:
