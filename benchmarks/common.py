@@ -57,19 +57,19 @@ def results_folder() -> Path:
     return CACHE / "results" / files.sha256(*code)[:12]
 
 
-def cached(key: str, compute: Callable[[], Any]) -> Any:
-    """The JSON value stored under `key`, computed if it is missing. Any change of the code measures it again."""
-    path = results_folder() / f"{key}.json"
+def cached(key: str, compute: Callable[[], Any], ours: bool = True) -> Any:
+    """The JSON value stored under `key`, computed if it is missing. A change of the code measures `ours` again."""
+    path = (results_folder() if ours else CACHE / "results" / "peers") / f"{key}.json"
     if not path.exists():
         files.write(path, json.dumps(compute()))
     return json.loads(path.read_text())
 
 
-def fresh_process(*arguments: object) -> dict[str, Any]:
+def fresh_process(*arguments: object, **environment: str) -> dict[str, Any]:
     """A command's JSON result, with the wall time and peak memory of its process."""
     started = time.perf_counter()
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "untrojan", *map(str, arguments), "--format=json"]
-    result, peak = subprocess.run(command, stdout=subprocess.PIPE).stdout.splitlines()
+    result, peak = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | environment).stdout.splitlines()
     return json.loads(result) | {"wall_seconds": time.perf_counter() - started, "peak_gb": int(peak) / 1e6}
 
 

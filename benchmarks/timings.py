@@ -1,18 +1,18 @@
 """Speed and memory: python -m benchmarks.timings [SECTION...]
 
-Sections: peers, classes, overhead, folders, commands.
+Sections: vit_base, cores, formats, winograd, classes, folders, commands.
 """
 
 import copy
-import io
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import mean
+from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -20,12 +20,13 @@ from torch import nn
 
 import untrojan
 from benchmarks import common
-from benchmarks.cases import Case, built, panel
-from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan, run_baseline
+from benchmarks.cases import Case, built, fine_tuned, panel
+from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan
 from untrojan.core import files
 from untrojan.core.seeding import seeded
+from untrojan.models import precision
 from untrojan.models.classifier import Classifier
-from untrojan.models.outputs import Logits
+from untrojan.models.winograd import WinogradConv2d
 from untrojan.report.pictures import png
 
 _COMMANDS = ("scan", "explain", "repair", "evaluate")
@@ -39,43 +40,91 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _pair(data: str) -> list[Case]:
-    """A clean and a backdoored model of the first paper's network."""
-    return built(f"reporting-cnn-{data}-(none-split=0.7|patch.*size=6)-0")
+def timed(name: str, command: str, *arguments: object, **environment: str) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.safetensors" if Path(str(arguments[0])).is_file() else "out")
+        run = partial(common.fresh_process, command, *arguments, *["--out", out] * (command == "repair"), **environment)
+        return common.cached(f"timings/{command}-{name}", run)
 
 
-def _mithridatium(model: Classifier, data: str) -> float:
-    from mithridatium.defenses.mmbd import run_mmbd
-    from mithridatium.utils import get_preprocess_config
-
-    network = Logits(nn.Identity(), model.network, model.origin.output)  # it takes no tuple of outputs
-    network.num_classes = model.classes
-    with redirect_stdout(io.StringIO()):
-        return seconds(lambda: run_mmbd(network, get_preprocess_config(data)))
+def _small_cnn() -> Case:
+    return built("unseen-cnn-cifar10-trojannn")[0]
 
 
-def _ours_and_theirs(case: Case, peer: str) -> list[float]:
-    model = case.load()
-    untrojan.scan(model, case.images, effort="quick")  # lazy imports are not the scan's time
-    ours = seconds(lambda: untrojan.scan(case.load(), case.images))
-    if peer == "mithridatium":
-        return [ours, _mithridatium(model, case.data)]
-    return [ours, run_baseline(peer, model, case.images)["seconds"]]
+def _passes(result: dict) -> str:
+    return "{forward:,} / {gradient:,}".format(**result["passes"])
 
 
-def peers() -> None:
+def vit_base() -> None:
     rows = []
-    for peer, name, cases in (
-        ("mithridatium", "Two-conv CNN, 10 classes", _pair("cifar10")),
-        ("mithridatium", "ResNet-20 and WRN-16-1, 10 classes", panel("resnet20|nad-grid")),
-        ("MM-BD", "Two-conv CNN, 10 classes", _pair("cifar10")),
-        ("MM-BD", "Two-conv CNN, 43 classes", _pair("gtsrb")),
-        ("Neural Cleanse", "Two-conv CNN, 10 classes", _pair("cifar10")),
-    ):
-        times = [common.cached(f"timings/{peer}-{case.name}", partial(_ours_and_theirs, case, peer)) for case in cases]
-        ours, theirs = map(mean, zip(*times, strict=True))
-        rows.append((peer, name, f"{theirs:.1f} s", f"{ours:.1f} s", f"{theirs / ours:.1f}"))
-    common.table(("Peer", "Models", "Peer's time", "Default scan", "Ratio"), rows)
+    for case in fine_tuned("^timing.*vit-base"):
+        result, model = timed(case.name, "scan", *case.arguments), case.load()
+        with torch.no_grad():
+            one_pass = min(seconds(partial(model.model, model.sample(16))) for _ in range(2)) / 16
+        found = [finding["target"] for finding in result["findings"]]
+        rows.append((case.name, case.targets, found, _cell(result), f"{result['seconds'] / one_pass:,.0f}"))
+    common.table(("Model", "Target", "Found", "Scan", "In plain forward passes"), rows)
+
+
+def cores() -> None:
+    """On an idle machine."""
+    rows = []
+    for case in fine_tuned("^timing-00[06]"):
+        one, two = (
+            timed(f"{case.name}-{count}", "scan", *case.arguments, OMP_NUM_THREADS=count, MKL_NUM_THREADS=count)
+            for count in "12"
+        )
+        rows.append((case.name, _cell(one), _cell(two), f"{one['seconds'] / two['seconds']:.2f}"))
+    common.table(("Model", "One thread", "Two", "Ratio"), rows)
+
+
+def _as_onnx(model: Classifier, folder: Path) -> Path:
+    batch = {"input_names": ["pixels"], "dynamic_axes": {"pixels": {0: "batch"}}}
+    torch.onnx.export(model.network, (model.sample(2),), folder / "model.onnx", dynamo=False, **batch)
+    return folder / "model.onnx"
+
+
+def _as_keras(model: Classifier, folder: Path) -> Path:
+    """Keras's own MobileNetV2, with the weights of timm's."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    shape = (*model.geometry.shape[1:], 3)
+    twin = keras.applications.MobileNetV2(shape, weights=None, classes=model.classes, classifier_activation=None)
+    weights = [one for one in model.network.state_dict().values() if one.ndim]
+    for variable, weight in zip(twin.weights, weights, strict=True):
+        order = {1: (0,), 2: (1, 0), 4: (2, 3, 0, 1) if "depthwise" in variable.path else (2, 3, 1, 0)}[weight.ndim]
+        variable.assign(weight.permute(order) - (1e-3 - 1e-5) * ("variance" in variable.path))  # the epsilons differ
+    twin.save(folder / "model.keras")
+    return folder / "model.keras"
+
+
+def formats() -> None:
+    rows = []
+    for pattern, export in (("^timing-000", _as_onnx), ("^timing-006", _as_onnx), ("^test-032", _as_keras)):
+        case = fine_tuned(pattern)[0]
+        model, native = case.load(), timed(case.name, "scan", *case.arguments)
+        fed = [f"--{name}={','.join(map(str, getattr(model.preprocessing, name)))}" for name in ("mean", "std")]
+        with tempfile.TemporaryDirectory() as folder:
+            file = export(model, Path(folder))
+            other = timed(case.name + file.suffix, "scan", file, "--images", case.images, *fed)
+        cells = (f"{one['seconds']:.1f} s, {_passes(one)} passes" for one in (native, other))
+        rows.append((case.name, file.suffix, *cells, f"{other['seconds'] / native['seconds']:.2f}"))
+    common.table(("Model", "Format", "From its timm folder", "In that format", "Ratio"), rows)
+
+
+def winograd() -> None:
+    """On a processor that has no bfloat16."""
+    rows = []
+    for name, model in (("ResNet-18", untrojan.load(RESNET_18)), ("ResNet-20", panel("resnet20")[0].load())):
+        pixels, times = model.sample(model.batch), []
+        for suits in (lambda _: False, WinogradConv2d.suits):
+            with patch.object(precision, "cpu_has_bfloat16", bool), patch.object(WinogradConv2d, "suits", suits):
+                twin = model.checked_on(pixels)
+                works = partial(twin.logits, pixels), partial(twin.gradient, pixels, lambda logits, _: logits.sum())
+                times.append([min(seconds(work) for _ in range(4)) for work in works])
+        rows.append((name, *(f"{library / ours:.2f}" for library, ours in zip(*times, strict=True))))
+    common.table(("Speed-up over oneDNN", "Forward", "Gradient"), rows)
 
 
 def _widened(network: nn.Module) -> nn.Module:
@@ -90,37 +139,16 @@ def _widened(network: nn.Module) -> nn.Module:
 
 def classes() -> None:
     rows = []
-    for case in panel("resnet20|nad-grid"):
-        network, options = case.load().network, {key: value for key, value in case.options.items() if key != "arch"}
+    for case in [*panel("resnet20"), *fine_tuned("^test-(023|042)")]:
+        network, fed = (model := case.load()).network, model.preprocessing
+        options = {"mean": fed.mean, "std": fed.std, "size": model.geometry.shape[1]}
         few, many = (untrojan.scan(one, case.images, **options).seconds for one in (network, _widened(network)))
         rows.append((case.name, f"{few:.1f} s", f"{many:.1f} s", f"{many / few:.2f}"))
     common.table(("Backbone", "10 classes", "1,000 classes", "Ratio"), rows)
 
 
-def _bare_seconds(model: Classifier, forward: int, gradient: int) -> float:
-    """What the model as loaded needs for so many passes, in full batches."""
-    batch = torch.rand(model.batch, *model.geometry.shape, device=model.device)
-    backward = batch.clone().requires_grad_()
-    works = (lambda: model.model(batch), lambda: model.model(backward).sum().backward())
-    one_forward, one_gradient = (min(seconds(work) for _ in range(3)) / len(batch) for work in works)
-    return forward * one_forward + gradient * one_gradient
-
-
-def overhead() -> None:
-    scans = [
-        (case.name, model := case.load(), untrojan.scan(model, case.images).model_dump())
-        for case in panel("resnet20|resnet56|ibau-badnets-cifar10")
-    ]
-    scans += [(name, untrojan.load(name), public_scan(name)) for name in (RESNET_18, VIT_TINY, VIT_BASE)]
-    rows = []
-    for name, model, result in scans:
-        bare = _bare_seconds(model, **result["passes"])
-        rows.append((name, f"{result['seconds']:.0f} s", f"{bare:.0f} s", f"{result['seconds'] / bare:.2f}"))
-    common.table(("Model", "Scan", "The bare model's passes", "Ratio"), rows)
-
-
 def folders() -> None:
-    case, rows = _pair("cifar10")[0], []
+    case, rows = _small_cnn(), []
     pixels = common.images("cifar10", "test", case.load().geometry).pixels
     with tempfile.TemporaryDirectory() as folder:
         for start, stop in ((0, 2000), (2000, 20_000)):
@@ -136,16 +164,7 @@ def _cell(run: dict) -> str:
     return f"{run['seconds']:.1f} / {run['wall_seconds']:.1f} s, {run['peak_gb']:.1f} GB"
 
 
-def _timed(name: str, command: str, *arguments: object) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "out.safetensors" if Path(str(arguments[0])).is_file() else "out")
-        more = ["--out", out] * (command == "repair")
-        return _cell(
-            common.cached(f"timings/{command}-{name}", partial(common.fresh_process, command, *arguments, *more))
-        )
-
-
-def _square_trigger(side: int) -> list[object]:
+def square_trigger(side: int) -> list[object]:
     """`explain` and `repair` have nothing to do on a clean model unless they are given a trigger."""
     picture, path = Image.new("RGBA", (side, side)), common.CACHE / f"square-{side}.png"
     picture.paste("white", (side * 6 // 7, side * 6 // 7, side, side))
@@ -165,16 +184,16 @@ def _twenty_photos() -> Iterator[str]:
 def _row(name: str, arguments: list, trigger: list[object], effort: str) -> list[str]:
     extras = {"scan": [f"--effort={effort}"], "evaluate": trigger}
     both = [*extras["scan"], *trigger]
-    return [name, *(_timed(name, command, *arguments, *extras.get(command, both)) for command in _COMMANDS)]
+    return [name, *(_cell(timed(name, command, *arguments, *extras.get(command, both))) for command in _COMMANDS)]
 
 
 def commands() -> None:
     """On a CPU the 224 px models run with `quick`, and ViT-B/16 is not repaired, which would take hours."""
-    photos, large, on_gpu = common.images_path("photos"), _square_trigger(224), torch.cuda.is_available()
+    photos, large, on_gpu = common.images_path("photos"), square_trigger(224), torch.cuda.is_available()
     effort = "standard" if on_gpu else "quick"
     rows = [
-        _row("Two-conv CNN", _pair("cifar10")[1].arguments, [], "standard"),
-        _row("ResNet-20", panel("resnet20")[0].arguments, _square_trigger(32), "standard"),
+        _row("Two-conv CNN", _small_cnn().arguments, [], "standard"),
+        _row("ResNet-20", panel("resnet20")[0].arguments, square_trigger(32), "standard"),
         _row("ResNet-18", [RESNET_18, "--images", photos], large, effort),
         _row("ViT-Tiny", [VIT_TINY, "--images", photos], large, effort),
     ]
@@ -182,13 +201,13 @@ def commands() -> None:
         rows.append(_row("ViT-B", [VIT_BASE, "--images", photos], large, effort))
     else:
         with _twenty_photos() as few:
-            explained = _timed("ViT-B, 20 images", "explain", VIT_BASE, "--images", few, *large)
-            evaluated = _timed("ViT-B, 20 images", "evaluate", VIT_BASE, "--images", few, *large)
+            explained = _cell(timed("ViT-B, 20 images", "explain", VIT_BASE, "--images", few, *large))
+            evaluated = _cell(timed("ViT-B, 20 images", "evaluate", VIT_BASE, "--images", few, *large))
         rows.append(["ViT-B", _cell(public_scan(VIT_BASE)), explained, "not run", evaluated])
     common.table(("Model", *_COMMANDS), rows)
 
 
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (peers, classes, overhead, folders, commands)}
+    sections = {one.__name__: one for one in (vit_base, cores, formats, winograd, classes, folders, commands)}
     for section in sys.argv[1:] or sections:
         sections[section]()

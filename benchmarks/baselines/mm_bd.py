@@ -8,14 +8,15 @@ from benchmarks.baselines import Verdict
 from untrojan.inversion.subject import margins
 from untrojan.models.classifier import Classifier
 
-_STARTS, _STEPS, _SETTLED, _SIGNIFICANCE = 30, 300, 1e-5, 0.05
+STEPS = 300
+_STARTS, _SETTLED, _SIGNIFICANCE = 30, 1e-5, 0.05
 
 
-def _largest_margin(classifier: Classifier, target: int) -> float:
+def largest_margin(classifier: Classifier, target: int, steps: int = STEPS) -> float:
     images = torch.rand(_STARTS, *classifier.geometry.shape, requires_grad=True)
     optimiser = torch.optim.SGD([images], 0.01, momentum=0.2, maximize=True)
     wanted, last = torch.full((_STARTS,), target), np.inf
-    for _ in range(_STEPS):
+    for _ in range(steps):
         reached = margins(classifier.model(images.clamp(0, 1)), wanted, wanted)
         optimiser.zero_grad()
         reached.sum().backward()
@@ -27,7 +28,7 @@ def _largest_margin(classifier: Classifier, target: int) -> float:
 
 
 def mm_bd(classifier: Classifier) -> Verdict:
-    found = np.array([_largest_margin(classifier, target) for target in range(classifier.classes)])
+    found = np.array([largest_margin(classifier, target) for target in range(classifier.classes)])
     top = int(found.argmax())
     null = gamma(*gamma.fit(np.delete(found, top)))
     p_value = float(1 - null.cdf(found[top]) ** len(found))

@@ -58,7 +58,11 @@ def _drawn(group: str, number: int) -> Recipe:
     if fields["attack"] in PATCHES:
         fields["one_source"] = fields["classes"] > 2 and chance.random() < 0.3
         fields["decoys"] = not fields["one_source"] and chance.random() < 0.15
-    name = f"{group}-{number:03}-{backbone}-{data}-{fields['attack']}"
+    return _named(group, number, backbone, **fields)
+
+
+def _named(group: str, number: int, backbone: str, **fields: object) -> Recipe:
+    name = f"{group}-{number:03}-{backbone}-{fields['data']}-{fields['attack']}"
     return Recipe(name=name, seed=zlib.crc32(name.encode()), **_DESCRIPTION["backbones"][backbone] | fields)
 
 
@@ -66,4 +70,6 @@ def recipes(pattern: str = "") -> list[Recipe]:
     every = [
         _drawn(group, number) for group, lists in _DESCRIPTION["groups"].items() for number in range(lists["count"])
     ]
+    timing = _DESCRIPTION["timing"]
+    every += [_named("timing", number, **timing["shared"] | row) for number, row in enumerate(timing["models"])]
     return [recipe for recipe in every if re.search(pattern, recipe.name)]

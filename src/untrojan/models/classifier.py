@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from untrojan.core import limits
+from untrojan.core.allocator import keep_freed_memory
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
@@ -60,6 +61,7 @@ class Classifier:
         labels: Sequence[str] | None = None,
         notes: Sequence[str] = (),
     ) -> None:
+        keep_freed_memory()
         self.name, self.preprocessing, self.origin, self.device = name, preprocessing, origin, device
         self.labels, self.notes = labels, list(notes)
         self.geometry = preprocessing.geometry
