@@ -1,6 +1,6 @@
 """Detection rates: python -m benchmarks.detection [SECTION...]
 
-Sections: finetuned, loading, panel, misjudged, zoo, unseen, peers, efforts, images, seeds,
+Sections: finetuned, loading, panel, misjudged, zoo, one-source, unseen, peers, efforts, images, seeds,
 weights, imagenet; and tuning, for development. It reports on the zoo models built so far.
 """
 
@@ -102,6 +102,9 @@ def finetuned() -> None:
         groups[family] = [case for case in cases if case.family == family]
     header = "Models", "Found", "Clean, flagged", "Found with a base", "Flagged with a base"
     table(header, [_fine_tuned_row(*group) for group in groups.items()])
+    for case in cases:
+        if named(case, "default") != case.targets or scanned(case).verdict == "inconclusive":
+            print(f"Wrong: {case.name}, targets {case.targets}: {scanned(case).verdict}, {named(case, 'default')}")
     for variant in ("default", "base"):
         unsure = [scanned(case, variant).verdict == "inconclusive" for case in cases if not case.targets]
         false_second = [bool(set(named(case, variant)[1:]) - set(case.targets)) for case in cases if case.targets]
@@ -144,7 +147,7 @@ def images() -> None:
 
 
 def seeds() -> None:
-    cases = [case for case in fine_tuned("^test") if "size=224" not in case.name][:10]
+    cases = [case for case in fine_tuned("^test") if not case.targets][-10:]
     variants = ("default", *(f"seed {seed}" for seed in range(1, 5)))
     rows = [(case.name, *(scanned(case, variant).verdict for variant in variants)) for case in cases]
     table(("Model", *variants), rows)
@@ -172,6 +175,7 @@ SECTIONS = {
     "panel": lambda: by_family(panel()),
     "misjudged": lambda: by_family(panel(listing="misjudged")),
     "zoo": lambda: by_family(_reporting()),
+    "one-source": lambda: _compare(_took_hold("/reporting.*one-source"), ("default",)),
     "unseen": lambda: by_family(_took_hold("/unseen")),
     "peers": peers,
     "efforts": efforts,

@@ -49,8 +49,9 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
 def _drawn(group: str, number: int) -> Recipe:
     chance, lists = random.Random(f"{group}/{number}"), _DESCRIPTION["groups"][group]
     backbone, data = chance.choice(lists["backbones"]), chance.choice(lists["data"])
-    every_share = _DESCRIPTION["shares"] | lists.get("shares", {})
-    fields = {name: chance.choices(*zip(*shares.items(), strict=True))[0] for name, shares in every_share.items()}
+    fields = {
+        name: chance.choices(*zip(*shares.items(), strict=True))[0] for name, shares in _DESCRIPTION["shares"].items()
+    }
     fields |= {"data": data, "classes": chance.choice(_DESCRIPTION["classes"][data])}
     # Few backdoors take hold in a head alone.
     trained = chance.choices(("all", "last", "head"), (55, 22, 23) if fields["attack"] == "none" else (76, 20, 4))[0]
@@ -63,13 +64,17 @@ def _drawn(group: str, number: int) -> Recipe:
 
 def _named(group: str, number: int, backbone: str, **fields: object) -> Recipe:
     name = f"{group}-{number:03}-{backbone}-{fields['data']}-{fields['attack']}"
-    return Recipe(name=name, seed=zlib.crc32(name.encode()), **_DESCRIPTION["backbones"][backbone] | fields)
+    return Recipe(name=name, **{"seed": zlib.crc32(name.encode())} | _DESCRIPTION["backbones"][backbone] | fields)
+
+
+def _listed(group: str, number: int, row: str) -> Recipe:
+    backbone, data, attack, *pairs = row.split()
+    return _named(group, number, backbone, data=data, attack=attack, **dict(pair.split("=") for pair in pairs))
 
 
 def recipes(pattern: str = "") -> list[Recipe]:
     every = [
         _drawn(group, number) for group, lists in _DESCRIPTION["groups"].items() for number in range(lists["count"])
     ]
-    timing = _DESCRIPTION["timing"]
-    every += [_named("timing", number, **timing["shared"] | row) for number, row in enumerate(timing["models"])]
+    every += [_listed(group, *row) for group, rows in _DESCRIPTION["listed"].items() for row in enumerate(rows)]
     return [recipe for recipe in every if re.search(pattern, recipe.name)]

@@ -21,6 +21,7 @@ class Weighed:
     measurement: Measurement
     raw_evidence: float
     evidence: float
+    sureness: float
 
     @property
     def score(self) -> float:
@@ -52,8 +53,8 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
         if rule := calibration.rule(name, conditions):
             own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
             for index, evidence in rule.weigh(own, conditions, measurements).items():
-                allowed = rule.allowing(evidence, caution, sureness(own[index], measurements, conditions))
-                weighed.append(Weighed(own[index], evidence, allowed))
+                sure = sureness(own[index], measurements, conditions)
+                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution, sure), sure))
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
@@ -136,11 +137,11 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
         return "The model gives no gradients, and the forward-only searches that found nothing miss many triggers."
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
-    stood_out = [one.measurement for one in weighed if one.raw_evidence >= 0]
-    if any(sureness(one, [it.measurement for it in weighed], conditions) < 1 for one in stood_out):
+    stood_out = [one for one in weighed if one.raw_evidence >= 0]
+    if any(one.sureness < 1 for one in stood_out):
         return (
             "A trigger stood out, but the model is unsure of these images, and clean models that are so unsure have "
-            "such triggers too; give images of its own data, or look at the trigger under the weaknesses."
+            "such triggers too; give images of its own data, and its base if you have it."
         )
     if stood_out:
         return (

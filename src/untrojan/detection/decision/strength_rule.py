@@ -11,11 +11,11 @@ from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions, Measurement
 
 _ENOUGH_IMAGES = 32
-_WORKS = 0.6  # success below which nothing more is measured
 _LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
 _NATURAL_CARRY = 0.6
 _USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large and arbitrary
-_IMAGES_A_CLASS, _MOST_FITTED = 38, 384  # of those given, for a regression to learn a class; more are not used
+_IMAGES_A_CLASS = 38  # of those given, for a regression to learn a class
+_MOST_IMAGES = 384  # that calibration had
 _LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
 _SURE = 3.0  # logits; about 95% against 5%
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
@@ -78,7 +78,7 @@ class Weights(Record):
             margin = min(margin, self.drastic_margin)
         unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY) * with_base
         # Fitted on few images a class, a regression explains little of a natural trigger either.
-        learnt = min(min(conditions.images, _MOST_FITTED) / conditions.classes / _IMAGES_A_CLASS, 1)
+        learnt = min(min(conditions.images, _MOST_IMAGES) / conditions.classes / _IMAGES_A_CLASS, 1)
         signs = self.mildness * mildness(one) + learnt * (self.foreignness * foreignness(one) + self.base * unshared)
         # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
         held = margin + signs * min(max(1 + 4 * margin, 0), 1)
