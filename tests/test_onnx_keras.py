@@ -154,3 +154,14 @@ def test_a_keras_2_file_is_saved_as_one(keras2, tmp_path):
     same_logits(untrojan.load(tmp_path / "out.h5", mean=0, std=1), edited)
     with h5py.File(keras2[0]) as before, h5py.File(tmp_path / "out.h5") as after:
         assert dict(before.attrs) == dict(after.attrs)
+
+
+def test_the_layers_of_a_graph_with_dots_in_its_names_can_be_read(tmp_path):
+    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.AdaptiveAvgPool2d(1))
+    network = nn.Sequential(nn.Sequential(block), nn.Flatten(), nn.Linear(4, 5)).eval()
+    batch = {"input_names": ["in.1"], "output_names": ["out.1"], "dynamic_axes": {"in.1": {0: "batch"}}}
+    torch.onnx.export(network, (pixels(2),), tmp_path / "m.onnx", dynamo=False, **batch)
+    assert any("." in node.output[0] for node in onnx.load(tmp_path / "m.onnx").graph.node[:-1])
+    model = untrojan.load(tmp_path / "m.onnx", mean=0, std=1)
+    assert len(model.layers) == 3
+    torch.testing.assert_close(model.pooled(pixels(4))[1]["last"], block(pixels(4)).flatten(1), atol=0.02, rtol=0.05)

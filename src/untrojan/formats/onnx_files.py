@@ -49,12 +49,12 @@ class _Runtime(nn.Module):
 class _Converted(nn.Module):
     """A converted graph, with the names of its outputs."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, names: list[str]) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph, self.names = graph, names
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        outputs, names = self.graph(images), self.graph.output_names
+        outputs, names = self.graph(images), self.names
         return dict(zip(names, outputs if len(names) > 1 else [outputs], strict=True))
 
 
@@ -104,14 +104,14 @@ def _stated_by_metadata(proto: Any, input_type: str) -> Stated:
 
 def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
     """Fastest first."""
-    converter = require("onnx2pytorch", "onnx")
+    converter, names = require("onnx2pytorch", "onnx"), [output.name for output in proto.graph.output]
     for freed, vectorise in ((False, None), (True, None), (False, True), (False, False)):
         # It fails in every way on operators that it lacks.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             plain = tidied(proto)
             if freed:
                 free_batch(plain.graph, batch)
-            network = _Converted(converter.ConvertModel(plain, experimental=True)).eval()
+            network = _Converted(converter.ConvertModel(plain, experimental=True), names).eval()
             yield network if vectorise is None else FixedBatch(network, batch, vectorise)
 
 

@@ -66,7 +66,20 @@ def tidied(proto: Any) -> Any:
                 node.attribute.remove(attribute)
             elif node.op_type == "Cast" and attribute.name == "to" and attribute.i in (kinds.FLOAT16, kinds.DOUBLE):
                 attribute.i = kinds.FLOAT
+    _escape_dots(graph)
     return proto
+
+
+def _escape_dots(graph: Any) -> None:
+    """The converter names each layer after its output, and torch would read a dot there as a step into a submodule."""
+
+    def escaped(name: str) -> str:
+        return name.replace("%", "%25").replace(".", "%2E")
+
+    for node in _messages(graph, "NodeProto"):
+        node.input[:], node.output[:] = [*map(escaped, node.input)], [*map(escaped, node.output)]
+    for named in (*_messages(graph, "ValueInfoProto"), *_messages(graph, "TensorProto")):
+        named.name = escaped(named.name)
 
 
 def free_batch(graph: Any, batch: int) -> None:

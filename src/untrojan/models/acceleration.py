@@ -27,7 +27,6 @@ class FoldedNorm(nn.Module):
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
         self.act = getattr(norm, "act", nn.Identity())  # timm's norms hold their activation
-        self.register_buffer("running_mean", norm.bias.detach() if norm.affine else 0 * norm.running_mean)  # type: ignore[operator]
 
     def forward(self, values: Tensor) -> Tensor:
         return self.act(values)
