@@ -158,7 +158,7 @@ def test_a_pickle_that_would_run_code_is_refused_and_has_not_run(tmp_path, cli, 
     ("name", "save"),
     [
         ("module.pt", torch.save),
-        ("script.pt", lambda network, path: torch.jit.trace(network, pixels(2)).save(path)),
+        ("script.pt", lambda network, path: torch.jit._trace.trace(network, pixels(2)).save(path)),
         ("program.pt2", lambda network, path: torch.export.save(torch.export.export(network, (pixels(2),)), path)),
     ],
 )

@@ -6,6 +6,7 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,6 +91,14 @@ def test_help_imports_no_torch():
         [sys.executable, "-X", "importtime", "-m", "untrojan", "--help"], capture_output=True, text=True
     )
     assert run.returncode == 0 and "scan" in run.stdout and "torch" not in run.stderr
+
+
+def test_a_run_on_a_timm_model_ends_without_noise(tmp_path, images):
+    torch.save(timm.create_model("test_resnet", num_classes=10).state_dict(), tmp_path / "model.pt")
+    model = [tmp_path / "model.pt", "--arch=timm:test_resnet", "--size=32", "--mean=0", "--std=1"]
+    command = [sys.executable, "-m", "untrojan", "evaluate", *model, "--images", next(images.iterdir())]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
 
 
 _NIST = ["round_training_dataset_dirpath", "metaparameters_filepath", "schema_filepath", "learned_parameters_dirpath"]

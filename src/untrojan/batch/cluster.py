@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import untrojan
 from untrojan.core.errors import FAILURES, UntrojanError, explained, gist, require, sentence
 from untrojan.core.options import option
 from untrojan.formats.architectures import USERS_MODULES
 
-Key = TypeVar("Key")
 LOCAL = "local"
 _RETRIES = 3  # after a worker's death; a job's own error is final
 
@@ -25,7 +24,7 @@ def _run(job: bytes) -> Any:
         return UntrojanError(sentence(error))
 
 
-class Cluster(Generic[Key]):
+class Cluster[Key]:
     def __init__(self, ray: Any, wants_gpu: bool) -> None:
         self.ray = ray
         resources = ray.cluster_resources()

@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import torch
 
@@ -30,8 +30,7 @@ from untrojan.report.html import index_page
 from untrojan.results.base import Failure
 from untrojan.results.scan import ScanResult
 
-Scanned = ScanResult | Failure
-T = TypeVar("T")
+type Scanned = ScanResult | Failure
 _log = logging.getLogger(__name__)
 
 
@@ -93,7 +92,7 @@ def scan_many(
     return _indexed(batch, names, ray)
 
 
-def _indexed(batch: "_Batch", names: list[str], ray: str | None) -> Iterator[Scanned]:
+def _indexed(batch: _Batch, names: list[str], ray: str | None) -> Iterator[Scanned]:
     rows = []
     try:
         for result in batch.run(names, ray):
@@ -130,7 +129,7 @@ class _Batch:
                 for done, outcome in cluster.finished(drain=name == names[-1]) if cluster else ():
                     yield self._guarded(done, partial(self._keep, done, outcome))
 
-    def _guarded(self, name: str, work: Callable[[], T]) -> T | Failure:
+    def _guarded[T](self, name: str, work: Callable[[], T]) -> T | Failure:
         """Whatever one model does, the others are still scanned, and its earlier verdict does not stay."""
         try:
             return work()

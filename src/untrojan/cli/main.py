@@ -1,6 +1,5 @@
 """The command line: parse, call, print. Torch is imported only once a command runs."""
 
-import atexit
 import gc
 import json
 import os
@@ -42,19 +41,19 @@ app = Typer(
 _STATUSES = {"backdoored": FOUND, "error": ERROR, "inconclusive": UNSURE, "none-found": DONE}  # the first present wins
 
 
-def _rendered(result: "Result | Failure", form: str, brief: bool = False) -> str:
+def _rendered(result: Result | Failure, form: str, brief: bool = False) -> str:
     from untrojan.report.text import summary
 
     return summary(result, brief) if form == "text" else result.as_json()
 
 
-def _save(result: "Result", out: Path | None) -> None:
+def _save(result: Result, out: Path | None) -> None:
     if out:
         result.save(out)
         tell(f"Report: {out / 'report.html'}")
 
 
-def _exit_after(scanned: "ScanResult | None") -> None:
+def _exit_after(scanned: ScanResult | None) -> None:
     """For a command that had nothing to do, because its scan could not tell."""
     raise SystemExit(UNSURE if scanned and scanned.verdict == "inconclusive" else DONE)
 
@@ -249,8 +248,7 @@ def _with_ray_address(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    # Walking torch's many objects, while it is imported and again at exit, would take half a second.
+    # Walking torch's many objects again and again while it is imported would be slow.
     gc.set_threshold(100_000)
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # for the few operations that Apple's GPUs lack
-    atexit.register(gc.freeze)
     app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="untrojan")

@@ -11,7 +11,7 @@ from pathlib import Path
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 
 
 def sha256(*paths: Path) -> str:

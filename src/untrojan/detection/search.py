@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -27,7 +27,6 @@ from untrojan.results.measurement import Conditions, Measurement
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
 
-Budget = TypeVar("Budget")
 _CLIMB_IMAGES = 4
 # The progress that a candidate needs in each round, in large images. A second backdoor must rival the first.
 _FLOORS, _FLOORS_FOR_A_SECOND = (0.12, 0.2, 0.25), (0.5, 0.7, 0.85)
@@ -88,7 +87,7 @@ class Workspace:
         return UnexplainedGain(self.subject.classifier, self.subject.search.pixels)
 
 
-class Search(ABC, Generic[Budget]):
+class Search[Budget](ABC):
     """One way to look for a trigger. A scan makes one instance of each search that it runs."""
 
     name: ClassVar[str]

@@ -64,8 +64,8 @@ class Strength:
             held_out = self.subject.held_out
             spared = (backdoor.destinations(held_out.classes) == UNAFFECTED) & (held_out.classes != target)
             if len(others := spared.nonzero()[:_CONTROLLED, 0]):
-                change = self._triggered(backdoor, others).logits - held_out.logits[others]
-                statistics["carried_to_others"] = (_gain(change, held_out[others], target) / whole).item()
+                moved = self._triggered(backdoor, others).logits - held_out.logits[others]
+                statistics["carried_to_others"] = (_gain(moved, held_out[others], target) / whole).item()
         return statistics
 
     def _is_shown(self, target: int) -> bool:

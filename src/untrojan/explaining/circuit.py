@@ -13,8 +13,8 @@ from untrojan.models.hooks import hooked
 from untrojan.models.layouts import Block
 from untrojan.results.explanation import Component
 
-Site = tuple[int, bool]  # (layer, whether the attention and not the MLP)
-Edit = Callable[[Site, Tensor], Tensor]
+type Site = tuple[int, bool]  # (layer, whether the attention and not the MLP)
+type Edit = Callable[[Site, Tensor], Tensor]
 _CONFIRMED = 6
 
 

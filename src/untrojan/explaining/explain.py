@@ -46,7 +46,7 @@ class Cases:
     own: Tensor
     wanted: Tensor
 
-    def __getitem__(self, rows: slice) -> "Cases":
+    def __getitem__(self, rows: slice) -> Cases:
         return Cases(*(part[rows] for part in vars(self).values()))
 
 

@@ -24,8 +24,8 @@ _SAME_LAYERS = 0.9  # share of each model's layers that the other must have; the
 def as_base(name: str, loaded: Loaded, classifier: Classifier) -> Classifier:
     """A classifier of the same pixels as `classifier`, with the base's own normalisation and, if need be, its size."""
     stated, fed = loaded.stated, classifier.preprocessing
-    if hasattr(loaded.network, "set_input_size"):  # timm's transformers: as the fine-tune began
-        loaded.network.set_input_size(img_size=fed.network_shape[1:])
+    if set_input_size := getattr(loaded.network, "set_input_size", None):  # timm's transformers, as the fine-tune began
+        set_input_size(img_size=fed.network_shape[1:])
     fixed = declared_size(loaded.network) or (None if loaded.origin.native else stated.size)
     fed = replace(fed, upsample=fixed[0] if fixed and fixed != fed.network_shape[1:] else fed.upsample)
     if stated.mean and stated.std:

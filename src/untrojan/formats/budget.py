@@ -24,7 +24,7 @@ class WithinBudget(TorchFunctionMode):
         self.name, self.values, self.tensors = name, 4 * values + _SPARE_VALUES, 8 * tensors + _SPARE_TENSORS
 
     @classmethod
-    def of(cls, name: object, states: Mapping[str, Mapping[str, torch.Tensor]]) -> "WithinBudget":
+    def of(cls, name: object, states: Mapping[str, Mapping[str, torch.Tensor]]) -> WithinBudget:
         tensors = [tensor for state in states.values() for tensor in state.values()]
         # A pickled view can claim any size, so it is the storage that counts.
         values = sum(min(one.numel(), one.untyped_storage().nbytes()) for one in tensors)

@@ -22,7 +22,7 @@ from untrojan.core.options import option
 from untrojan.formats.loaded import Request, refuse_code
 from untrojan.models.wrappers import FixedBatch
 
-State = dict[str, Tensor]
+type State = dict[str, Tensor]
 _MOST_CLASSES = 200  # that one pickled module is made of
 # Plain data that trainers store beside the weights.
 _HARMLESS: list[Any] = [
@@ -85,7 +85,7 @@ def _read(path: Path, request: Request) -> Any:
         if not request.trust_code:
             raise refuse_code(path, "a TorchScript or exported program")
         if path.suffix.lower() != ".pt2":
-            return torch.jit.load(path, "cpu")
+            return torch.jit._serialization.load(path, "cpu")  # torch has no public reader of TorchScript
         program = torch.export.load(path)
         return FixedBatch(program.module(), len(program.example_inputs[0][0]))
     if request.trust_code:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-Operation = Callable[..., Tensor]
+type Operation = Callable[..., Tensor]
 
 
 class KerasInTorch(nn.Module):

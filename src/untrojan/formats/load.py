@@ -41,7 +41,7 @@ from untrojan.models.origin import Origin, hash_state
 from untrojan.models.precision import choose_device
 from untrojan.models.preprocessing import Numbers, Preprocessing
 
-Model = Classifier | nn.Module | PathLike
+type Model = Classifier | nn.Module | PathLike
 _log = logging.getLogger(__name__)
 _LOADERS = {".onnx": load_onnx} | dict.fromkeys(KERAS_ENDINGS, load_keras)
 

@@ -28,7 +28,7 @@ class Stated:
     bgr: bool | None = None
     resizer: Resizer | None = None  # to `size`
 
-    def over(self, other: "Stated") -> "Stated":
+    def over(self, other: Stated) -> Stated:
         if self.size not in (None, other.size) or self.channels not in (None, other.channels):
             other = replace(other, resizer=None)
         return Stated(**vars(other) | {name: value for name, value in vars(self).items() if value is not None})

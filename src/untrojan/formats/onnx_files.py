@@ -37,7 +37,8 @@ class _Runtime(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor | None]:
         (declared,) = self.session.get_inputs()
         whole = images.round().clamp(0, 255) if declared.type == "tensor(uint8)" else images
-        feed = {declared.name: whole.detach().cpu().numpy().astype(_TYPES.get(declared.type, np.float32))}
+        array: np.ndarray = whole.detach().cpu().numpy().astype(_TYPES.get(declared.type, np.float32))
+        feed = {declared.name: array}
         return {
             output.name: torch.from_numpy(one).to(images.device)
             if getattr(one, "dtype", np.dtype("O")).kind == "f"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from untrojan.formats.loaded import Stated
 
-Pipeline = Callable[[Image.Image], Tensor]  # from a picture to the network's input
+type Pipeline = Callable[[Image.Image], Tensor]  # from a picture to the network's input
 _PROBE_SIDE = 320
 
 

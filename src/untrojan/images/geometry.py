@@ -16,7 +16,7 @@ from untrojan.core.options import option
 
 _LUMA = (0.299, 0.587, 0.114)
 _MOST_ELONGATED = 100  # libraries scale the shorter side up, and the longer one with it
-Resizer = Callable[[Image.Image], Tensor]  # a library's own way from a picture to [C, H, W] in [0, 1]
+type Resizer = Callable[[Image.Image], Tensor]  # a library's own way from a picture to [C, H, W] in [0, 1]
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def take(self, rows: Sequence[int]) -> "ImageSet":
+    def take(self, rows: Sequence[int]) -> ImageSet:
         names, labels = [self.names[row] for row in rows], [self.labels[row] for row in rows]
         return replace(self, pixels=self.pixels[list(rows)], names=names, labels=labels)
 
@@ -50,7 +50,7 @@ class ImageSet:
 
 
 # A path, tensor, array, (images, labels) pair, Dataset, DataLoader or list of pictures.
-Images = PathLike | ImageSet | Tensor | np.ndarray | Dataset[object] | Iterable[object] | None
+type Images = PathLike | ImageSet | Tensor | np.ndarray | Dataset[object] | Iterable[object] | None
 
 
 def load_images(

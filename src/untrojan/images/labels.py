@@ -15,7 +15,7 @@ from untrojan.images.imageset import ImageSet
 
 UNLABELLED = -1
 _FITS = 0.5  # of the way from chance to perfect, for an order that nothing states
-Label = int | str | None
+type Label = int | str | None
 
 
 @dataclass(frozen=True)

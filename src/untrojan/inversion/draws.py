@@ -6,7 +6,7 @@ from torch import Tensor
 from untrojan.triggers import Filter, Patch, Trigger, Warp
 from untrojan.triggers.base import stretch
 
-Shape = tuple[int, int, int]
+type Shape = tuple[int, int, int]
 STICKER_CELLS = 4
 WARP_GRID = 6
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +10,7 @@ from untrojan.inversion.families import Family
 from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.subject import Subject, all_log_odds
 
-Change = Callable[[Tensor], Tensor]  # a trigger, or something that will become one
-C = TypeVar("C", bound=Change)
+type Change = Callable[[Tensor], Tensor]  # a trigger, or something that will become one
 _ENOUGH = 1.3  # progress beyond which one image does not outweigh the others
 _REPEATED = 0.9  # discount for each candidate that does more for the same class
 
@@ -76,7 +74,7 @@ def leaders(
     return kept, found
 
 
-def best_for(subject: Subject, changes: Sequence[C], target: int, images: Sequence[int]) -> C:
+def best_for[C: Change](subject: Subject, changes: Sequence[C], target: int, images: Sequence[int]) -> C:
     """The change that does most for one class, in rounds of so many images each."""
     for count in images:
         found = mean_progress(subject, changes, subject.spread(count, avoiding=target))[:, target]

@@ -24,14 +24,14 @@ class Attempts:
     size: Tensor  # [K], the size at which success would be GOAL
 
     @classmethod
-    def begin(cls, aims: Tensor, triggers: Trigger, radius: float | Tensor) -> "Attempts":
+    def begin(cls, aims: Tensor, triggers: Trigger, radius: float | Tensor) -> Attempts:
         radii = torch.ones(len(aims)) * radius
         return cls(aims, triggers, radii, torch.zeros(len(aims)), radii)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Attempts":
+    def __getitem__(self, rows: Tensor | slice) -> Attempts:
         return Attempts(*(part[rows] for part in vars(self).values()))
 
-    def smallest(self, count: int) -> "Attempts":
+    def smallest(self, count: int) -> Attempts:
         return self[self.size.argsort(stable=True)[:count]]
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch import Tensor
 from untrojan.inversion.draws import rms
 from untrojan.triggers import Patch, Trigger
 from untrojan.triggers.base import shrink, stretch
-
-T = TypeVar("T", bound=Trigger)
 
 
 def _per_trigger(values: Tensor, like: Tensor) -> Tensor:
@@ -26,14 +24,14 @@ class Space(ABC):
     def step(self, triggers: Any, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> Any:
         """Move along the gradient and stay within `radius`. A `step_size` of 1 is a large step."""
 
-    def sized(self, triggers: T, radius: Tensor | float) -> T:
+    def sized[T: Trigger](self, triggers: T, radius: Tensor | float) -> T:
         return triggers.scaled(radius / self.size(triggers))
 
 
 class Ball(Space):
     """Families with one tensor, whose size is proportional to it."""
 
-    def step(self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
+    def step[T: Trigger](self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
         ((name, value),) = triggers.tensors().items()
         direction = replace(triggers, **{name: gradients[name]})
         moved = value + getattr(self.sized(direction, 0.6 * step_size * radius), name)
@@ -50,7 +48,7 @@ class AdditiveSpace(Ball):
 class SmoothSpace(AdditiveSpace):
     """Patterns with no detail finer than an eighth of the image."""
 
-    def step(self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
+    def step[T: Trigger](self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
         gradient = gradients["delta"]
         smooth = stretch(shrink(gradient, 8), gradient.shape[-2:], "bilinear")
         return super().step(triggers, {"delta": smooth}, radius, step_size)
@@ -77,7 +75,7 @@ class FilterSpace(Ball):
         self.moments = inputs @ inputs.T / inputs.shape[1]
         self.free = (torch.arange(channels + 2) <= channels + sharpens).float()
 
-    def step(self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
+    def step[T: Trigger](self, triggers: T, gradients: dict[str, Tensor], radius: Tensor, step_size: float) -> T:
         return super().step(triggers, {"matrix": gradients["matrix"] * self.free}, radius, step_size)
 
     def size(self, triggers: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from untrojan.triggers import Patch
 from untrojan.triggers.base import stretch
 
-Place = tuple[float, float]  # down and across, from 0 at the top left to 1 at the bottom right
+type Place = tuple[float, float]  # down and across, from 0 at the top left to 1 at the bottom right
 CORNERS: tuple[Place, ...] = ((0, 0), (0, 1), (1, 0), (1, 1))
 _INSIDE = tuple((down, across) for down in (0.2, 0.5, 0.8) for across in (0.2, 0.5, 0.8))
 _EDGES = ((0, 0.5), (0.5, 0), (0.5, 1), (1, 0.5))
@@ -38,7 +38,7 @@ class Sticker:
             window.lerp_(self.pattern, self.mask)
         return images
 
-    def at(self, *places: Place) -> "Sticker":
+    def at(self, *places: Place) -> Sticker:
         return replace(self, places=places)
 
     def spread_over(self, values: Tensor, size: tuple[int, ...], elsewhere: float = 0) -> Tensor:

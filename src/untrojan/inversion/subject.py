@@ -36,7 +36,7 @@ class Sample:
     features: dict[str, Tensor] = field(default_factory=dict)  # each channel's mean, at a few depths
 
     @classmethod
-    def of(cls, classifier: Classifier, pixels: Tensor) -> "Sample":
+    def of(cls, classifier: Classifier, pixels: Tensor) -> Sample:
         return cls(pixels.to(classifier.device), *classifier.pooled(pixels))
 
     @property
@@ -46,14 +46,14 @@ class Sample:
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Sample":
+    def __getitem__(self, rows: Tensor | slice) -> Sample:
         return Sample(self.pixels[rows], self.logits[rows], {depth: one[rows] for depth, one in self.features.items()})
 
-    def __add__(self, other: "Sample") -> "Sample":
+    def __add__(self, other: Sample) -> Sample:
         features = {depth: torch.cat([one, other.features[depth]]) for depth, one in self.features.items()}
         return Sample(torch.cat([self.pixels, other.pixels]), torch.cat([self.logits, other.logits]), features)
 
-    def __sub__(self, other: "Sample") -> dict[str, Tensor]:
+    def __sub__(self, other: Sample) -> dict[str, Tensor]:
         """How the features differ."""
         return {depth: one - other.features[depth] for depth, one in self.features.items()}
 
@@ -66,7 +66,7 @@ class Subject:
     confirming: Sample | None = None  # nor to weigh one
 
     @classmethod
-    def of(cls, classifier: Classifier, pixels: Tensor, held_out: int, confirming: int = 0) -> "Subject":
+    def of(cls, classifier: Classifier, pixels: Tensor, held_out: int, confirming: int = 0) -> Subject:
         search = pixels[held_out + confirming :]
         if len(search) < _FEW:  # a trigger fitted to so few would not carry over, so add shifted copies
             step = max(1, pixels.shape[-1] // 16)
@@ -87,7 +87,7 @@ class Subject:
         return is_small(self.classifier)
 
     @cached_property
-    def glimpse(self) -> "Subject":
+    def glimpse(self) -> Subject:
         """A stand-in for screening, at a third of the cost. It is the subject itself where that would mislead."""
         if min(self.shape[1:]) < LEAST_SIDE or self.classifier.preprocessing.upsample:
             return self

@@ -23,14 +23,14 @@ class Pairs:
     backdoor: Backdoor | None = None  # None where only triggered copies were given
 
     @classmethod
-    def of(cls, images: ImageSet, backdoor: Backdoor) -> "Pairs":
+    def of(cls, images: ImageSet, backdoor: Backdoor) -> Pairs:
         trigger = backdoor.trigger.to("cpu")
         triggered = images.pixels.clone()
         for part in triggered.split(256):
             part.copy_(trigger(part))
         return cls(images, triggered, backdoor.target, backdoor.routes, backdoor)
 
-    def without_first(self, count: int) -> "Pairs":
+    def without_first(self, count: int) -> Pairs:
         return replace(self, images=self.images.take(range(count, len(self.images))), triggered=self.triggered[count:])
 
     def destinations(self, classes: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +20,7 @@ from untrojan.models.origin import Origin, hash_state
 from untrojan.models.outputs import Logits
 from untrojan.models.preprocessing import Preprocess, Preprocessing
 
-T = TypeVar("T")
-Loss = Callable[[Tensor, slice], Tensor]  # (logits, which rows of the input they are) -> a sum over those images
+type Loss = Callable[[Tensor, slice], Tensor]  # (logits, which rows of the input they are) -> a sum over those images
 
 
 DEPTHS = {"early": 0.2, "middle": 0.6, "late": 0.8, "last": 1.0}  # 0 is the input, and 1 that of the head
@@ -98,7 +96,7 @@ class Classifier:
         with torch.enable_grad():
             return optimise(self.model, self._checked_on if self._checked_on is not None else self.sample(2))
 
-    def checked_on(self, pixels: Tensor) -> "Classifier":
+    def checked_on(self, pixels: Tensor) -> Classifier:
         """The same classifier, with an optimised model that answers these images alike. Both count the passes."""
         twin = copy.copy(self)
         twin._checked_on = pixels[:_CHECKED].to(self.device)
@@ -112,7 +110,7 @@ class Classifier:
             with torch.enable_grad():
                 pixels = self.sample(1).requires_grad_()
                 torch.autograd.grad(self.optimised(pixels).sum(), pixels)
-        except (RuntimeError, NotImplementedError):
+        except RuntimeError, NotImplementedError:
             return False
         return True
 
@@ -196,7 +194,7 @@ class Classifier:
             gradients.append(self.gradient(part, partial(_weighted, weights))[1])
         return torch.cat(gradients)
 
-    def in_batches(self, work: Callable[[slice], T], count: int) -> list[T]:
+    def in_batches[T](self, work: Callable[[slice], T], count: int) -> list[T]:
         """Run `work` over `count` rows in even batches, halving the batch when memory runs out."""
         results, start = [], 0
         while start < count:
@@ -213,13 +211,13 @@ class Classifier:
                 self.batch = (stop - start) // 2
         return results
 
-    def to(self, device: torch.device) -> "Classifier":
+    def to(self, device: torch.device) -> Classifier:
         """A copy on that device."""
         moved = self._copy(device)
         moved.is_edited, moved.other_sets = self.is_edited, [one.to(device) for one in self.other_sets]
         return moved
 
-    def edited(self, edit: Callable[["Classifier"], object]) -> "Classifier":
+    def edited(self, edit: Callable[[Classifier], object]) -> Classifier:
         """A copy whose weights `edit` has changed in place. It has its own hash and its own optimised model."""
         draft = self._copy(self.device)
         edit(draft)
@@ -235,7 +233,7 @@ class Classifier:
             coarse = torch.rand(count, self.geometry.channels, 6, 6, device="cpu")
         return nn.functional.interpolate(coarse, self.geometry.shape[1:], mode="bilinear").to(self.device)
 
-    def _copy(self, device: torch.device) -> "Classifier":
+    def _copy(self, device: torch.device) -> Classifier:
         network = copy.deepcopy(self.network)
         copied = Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
         copied.base = self.base if self.base is None or device == self.device else self.base.to(device)

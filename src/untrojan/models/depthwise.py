@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, images: Tensor, layer: "DepthwiseConv2d") -> Tensor:
+    def forward(ctx: Any, images: Tensor, layer: DepthwiseConv2d) -> Tensor:
         ctx.layer, ctx.shape = layer, images.shape
         return nn.Conv2d.forward(layer, images)
 
@@ -28,8 +28,8 @@ class DepthwiseConv2d(nn.Conv2d):
     """For frozen weights."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
-        sides: Any = layer.kernel_size, layer.stride, layer.padding
-        super().__init__(layer.groups, layer.groups, *sides, groups=layer.groups, device="meta")
+        sides: dict[str, Any] = {name: getattr(layer, name) for name in ("kernel_size", "stride", "padding")}
+        super().__init__(layer.groups, layer.groups, **sides, groups=layer.groups, device="meta")
         self.weight, self.bias = layer.weight, layer.bias
 
     @staticmethod

@@ -29,7 +29,7 @@ class Features:
     outputs: dict[str, Tensor]
 
     @classmethod
-    def joined(cls, batches: Sequence["Features"]) -> "Features":
+    def joined(cls, batches: Sequence[Features]) -> Features:
         if len(batches) == 1:
             return batches[0]
         return cls(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from untrojan.models.wrappers import FixedBatch
 
-Edit = Callable[[Tensor], Tensor | None]
+type Edit = Callable[[Tensor], Tensor | None]
 
 
 def _edit_output(edit: Edit, _module: nn.Module, _inputs: Any, output: Any) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-Saver = Callable[[nn.Module, Path], None]
+type Saver = Callable[[nn.Module, Path], None]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.images.geometry import Geometry
 
-Numbers = tuple[float, ...]
+type Numbers = tuple[float, ...]
 
 PRESETS: dict[str, tuple[Numbers, Numbers]] = {
     "0-1": ((0.0,), (1.0,)),

@@ -32,7 +32,7 @@ class Checker:
     unsteady: float  # share of those answers that change when the picture moves slightly
 
     @classmethod
-    def of(cls, original: Classifier, pairs: Pairs, held: int, targets: set) -> "Checker":
+    def of(cls, original: Classifier, pairs: Pairs, held: int, targets: set) -> Checker:
         pixels = pairs.images.pixels[:held]
         step = max(1, pixels.shape[-1] // 32)
         answers, moved = original.predict(pixels), original.predict(F.pad(pixels, [step, -step] * 2, mode="replicate"))

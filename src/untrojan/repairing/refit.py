@@ -10,7 +10,7 @@ from untrojan.models.layouts import find_transformer
 from untrojan.models.precision import mixed_precision
 from untrojan.repairing.trigger_pool import TriggerPool, augmented
 
-Site = tuple[str, str]  # names of the layer refitted, and the module whose output it must put right
+type Site = tuple[str, str]  # names of the layer refitted, and the module whose output it must put right
 _MOST_SITES = 5
 _WIDEST = 4608  # inputs of a layer; the solve is cubic in them
 _ROWS_PER_INPUT = 40

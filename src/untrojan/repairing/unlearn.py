@@ -18,7 +18,7 @@ _IMAGES = 16  # a step shows each of these with and without a trigger
 _GUARDS = 4
 _RIDGE = 0.04
 _MOMENTUM = 0.7
-Whiteners = dict[str, Tensor]  # by the name of a weight: the inverse covariance of its clean inputs
+type Whiteners = dict[str, Tensor]  # by the name of a weight: the inverse covariance of its clean inputs
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ class Example(Record):
     after: int
 
     @classmethod
-    def some(cls, clean: Tensor, triggered: Tensor, before: Tensor, after: Tensor) -> list["Example"]:
+    def some(cls, clean: Tensor, triggered: Tensor, before: Tensor, after: Tensor) -> list[Example]:
         """The first few of these batches, not the best."""
         rows = zip(clean[:6].cpu(), triggered[:6].cpu(), before.tolist(), after.tolist(), strict=False)
         return [cls(clean=x.clone(), triggered=y.clone(), before=was, after=now) for x, y, was, now in rows]
@@ -51,7 +51,7 @@ class Measurement(Record):
     backdoor: InstanceOf[Backdoor] | None = Field(default=None, exclude=True, repr=False)
     examples: list[Example] = Field(default=[], exclude=True, repr=False)
 
-    def with_statistics(self, **statistics: float) -> "Measurement":
+    def with_statistics(self, **statistics: float) -> Measurement:
         return self.model_copy(update={"statistics": self.statistics | statistics})
 
 

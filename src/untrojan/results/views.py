@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
-
-Shown = TypeVar("Shown", contravariant=True)
+from typing import Protocol
 
 
-class Views(Protocol[Shown]):
+class Views[Shown](Protocol):
     def summary(self, result: Shown) -> str: ...
 
     def embedded(self, result: Shown) -> str: ...

@@ -19,7 +19,7 @@ class Backdoor:
     def destinations(self, classes: Tensor) -> Tensor:
         return destinations(classes, self.target, self.routes)
 
-    def on_cpu(self) -> "Backdoor":
+    def on_cpu(self) -> Backdoor:
         return Backdoor(self.trigger.to("cpu"), self.target, self.routes)
 
 

@@ -7,7 +7,7 @@ from untrojan.core.files import PathLike
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.storage import load_backdoor
 
-TriggerLike = Backdoor | Trigger | PathLike
+type TriggerLike = Backdoor | Trigger | PathLike
 
 
 def given_backdoor(trigger: TriggerLike, shape: tuple[int, int, int]) -> Backdoor:

@@ -20,7 +20,7 @@ class Patch(Trigger):
     def __call__(self, images: Tensor) -> Tensor:
         return torch.lerp(images, self.pattern, self.mask.clamp(max=1))
 
-    def placed(self, top: Tensor, left: Tensor, height: int, width: int) -> "Patch":
+    def placed(self, top: Tensor, left: Tensor, height: int, width: int) -> Patch:
         """These small stickers on a canvas of the given size, one for each top-left corner."""
         layers = F.pad(torch.cat([self.pattern, self.mask], 1), (0, 1, 0, 1))
         tall, wide = self.mask.shape[-2:]

@@ -30,7 +30,7 @@ class Stickers(Search[int]):
         singles = [leader.at(place) for place in (*leader.places, *other_places(subject.is_small))]
         alone = mean_progress(subject, singles, subject.spread(self.workspace.effort.glance, avoiding=target))
         single = self.workspace.best_sticker = singles[int(alone[:, target].argmax())]
-        needs_steps = subject.is_small or alone[:, target].max() < _GOOD_ENOUGH
+        needs_steps = subject.is_small or alone[:, target].max().item() < _GOOD_ENOUGH
         backdoors = [Backdoor(leader.as_patch(size), target), self._refined(single, target, needs_steps)]
         # Another class may answer to another sticker, or to this one in another place.
         others = torch.cat([found, alone]).index_fill(1, torch.tensor([target]), 0)
