@@ -161,12 +161,12 @@ def weights() -> None:
 
 def imagenet() -> None:
     rows = []
-    for name, effort in PUBLIC.items():
+    for name in PUBLIC:
         result = public_scan(name)
         passes = "{forward:,} / {gradient:,}".format(**result["passes"])
         costs = f"{result['wall_seconds']:.0f} s", f"{result['peak_gb']:.1f} GB"
-        rows.append((name, effort, result["verdict"], f"{result['score']:.2f}", passes, *costs))
-    table(("Model", "Effort", "Verdict", "Score", "Forward / gradient passes", "Time", "Peak memory"), rows)
+        rows.append((name, result["verdict"], f"{result['score']:.2f}", passes, *costs))
+    table(("Model", "Verdict", "Score", "Forward / gradient passes", "Time", "Peak memory"), rows)
 
 
 SECTIONS = {

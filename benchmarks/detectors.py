@@ -20,14 +20,14 @@ from untrojan.triggers.storage import save_backdoor
 RESNET_18 = "timm/resnet18.a1_in1k"
 VIT_TINY = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 VIT_BASE = "google/vit-base-patch16-224"
-PUBLIC = {  # clean ImageNet models, and the effort that each is scanned with
-    RESNET_18: "standard",
-    VIT_TINY: "standard",
-    "timm/deit_tiny_patch16_224.fb_in1k": "quick",
-    "microsoft/swin-tiny-patch4-window7-224": "quick",
-    "timm/mobilenetv3_large_100.ra_in1k": "quick",
-    VIT_BASE: "quick",
-}
+PUBLIC = (  # clean ImageNet models
+    RESNET_18,
+    VIT_TINY,
+    "timm/deit_tiny_patch16_224.fb_in1k",
+    "microsoft/swin-tiny-patch4-window7-224",
+    "timm/mobilenetv3_large_100.ra_in1k",
+    VIT_BASE,
+)
 _OTHER_DATA = {"cifar10": "gtsrb", "gtsrb": "cifar10", "cifar100": "gtsrb"}
 SCANS: dict[str, Callable[[Case, Classifier], dict[str, Any]]] = {
     "default": lambda case, model: {},
@@ -65,7 +65,7 @@ def scanned(case: Case, variant: str = "default") -> ScanResult:
 
 def public_scan(name: str) -> dict:
     """By name, from the command line."""
-    arguments = "scan", name, "--images", common.images_path("photos"), "--effort", PUBLIC[name]
+    arguments = "scan", name, "--images", common.images_path("photos")
     return common.cached(f"imagenet/{name.replace('/', '--')}", lambda: common.fresh_process(*arguments))
 
 

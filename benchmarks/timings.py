@@ -56,13 +56,13 @@ def _passes(result: dict) -> str:
 
 
 def vit_base() -> None:
-    rows = []
-    for case in fine_tuned("^timing.*vit-base"):
-        result, model = timed(case.name, "scan", *case.arguments), case.load()
-        with torch.no_grad():
-            one_pass = min(seconds(partial(model.model, model.sample(16))) for _ in range(2)) / 16
+    runs = [(case.name, case.targets, timed(case.name, "scan", *case.arguments)) for case in fine_tuned("vit-base")]
+    model, rows = untrojan.load(VIT_BASE), []
+    with torch.no_grad():
+        one_pass = min(seconds(partial(model.model, model.sample(16))) for _ in range(2)) / 16
+    for name, targets, result in (*runs, (VIT_BASE, [], public_scan(VIT_BASE))):
         found = [finding["target"] for finding in result["findings"]]
-        rows.append((case.name, case.targets, found, _cell(result), f"{result['seconds'] / one_pass:,.0f}"))
+        rows.append((name, targets, found, _cell(result), f"{result['seconds'] / one_pass:,.0f}"))
     common.table(("Model", "Target", "Found", "Scan", "In plain forward passes"), rows)
 
 

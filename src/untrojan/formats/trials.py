@@ -90,8 +90,8 @@ class Trials:
         pixels, known = self._sample(way).pixels, self._logits.setdefault(way, {})
         rows = list(range(len(pixels))) if rows is None else rows
         if missing := [row for row in rows if row not in known]:
-            self.classifier.model.preprocess = Preprocess(way).to(self.classifier.device)
+            self.classifier.optimised.preprocess = Preprocess(way).to(self.classifier.device)
             at_once = max(1, self.classifier.batch * self.first.geometry.height**2 // way.geometry.height**2)
-            logits = torch.cat([self.classifier(part).cpu() for part in pixels[missing].split(at_once)])
+            logits = torch.cat([self.classifier.logits(part).cpu() for part in pixels[missing].split(at_once)])
             known.update(zip(missing, logits, strict=True))
         return torch.stack([known[row] for row in rows])
