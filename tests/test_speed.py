@@ -1,6 +1,7 @@
 """What makes a scan fast must not change what it computes."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -150,3 +151,16 @@ def test_a_large_jpeg_is_decoded_small_to_the_same_pixels(tmp_path):
     geometry, whole = Geometry(3, 64, 64), decode(tmp_path / "0.jpg", None)
     assert (whole.shape, decode(tmp_path / "0.jpg", 128).shape) == ((3, 1200, 1600), (3, 150, 200))
     assert (load_images(tmp_path, geometry, 1).pixels[0] - geometry.fit(whole)).abs().mean() < 1 / 255
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left as they are")
+def test_a_second_batch_faults_in_little_memory():
+    import resource
+
+    classifier = untrojan.load(nn.Sequential(nn.Conv2d(3, 64, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()), **PLAIN)
+    faults = []
+    for _ in range(6):
+        classifier(pixels(64))
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+    pages = 64 * 64 * 32 * 32 * 4 // resource.getpagesize()
+    assert faults[-1] - faults[-2] < pages / 10
