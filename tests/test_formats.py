@@ -8,13 +8,17 @@ import numpy as np
 import pytest
 import timm
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import untrojan
 from tests.helpers import PLAIN, PLAIN_OPTIONS, TARGET, network_of, pixels, timm_folder, tiny_transformer
 from untrojan import UntrojanError
+from untrojan.formats.checkpoints import read_checkpoint
 from untrojan.formats.keras_files import _keras
+from untrojan.formats.loaded import Request
 from untrojan.lab.shapes import shape_images
 from untrojan.models.small_nets import preact_resnet18
 
@@ -128,6 +132,18 @@ def keras_model(*first):
     layers = keras.layers
     tail = [layers.Conv2D(4, 3, activation="relu"), layers.Flatten(), layers.Dense(5, activation="softmax")]
     return keras.Sequential([keras.Input((32, 32, 3)), *first, *tail])
+
+
+@given(st.lists(st.sampled_from([torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool]), min_size=1))
+def test_a_checkpoint_from_before_zip_files_is_read_whole_or_not_at_all(tmp_path, kinds):
+    state = {f"layer{at}": (9 * pixels(at + 1, at)[:, 0]).to(kind) for at, kind in enumerate(kinds)}
+    state |= {"view": state["layer0"][0, 3:].T, "storage": torch.empty(0), "last": torch.ones(3)}
+    path = tmp_path / "m.pth"
+    torch.save({"epoch": None, "state_dict": state}, path, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(read_checkpoint(path, Request())["state_dict"], state, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UntrojanError, match="cannot be read"):
+        read_checkpoint(path, Request())
 
 
 @pytest.mark.parametrize("ending", [".keras", ".h5", ".hdf5"])

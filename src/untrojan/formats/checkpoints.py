@@ -1,6 +1,7 @@
 """Reading PyTorch checkpoints and safetensors files. Nothing in one runs unless the user says so."""
 
 import argparse
+import io
 import json
 import pickle
 import re
@@ -19,6 +20,7 @@ from torch import Tensor
 from untrojan.core import limits
 from untrojan.core.errors import explained
 from untrojan.core.options import option
+from untrojan.formats.legacy_checkpoints import is_legacy, repacked
 from untrojan.formats.loaded import Request, refuse_code
 from untrojan.models.wrappers import FixedBatch
 
@@ -110,10 +112,11 @@ def _checked_members(path: Path) -> list[str]:
 def _unpickle(path: Path, stand_ins: bool, trusted: bool = False) -> Any:
     """With `stand_ins`, every class that torch does not know to be harmless becomes an Inert one."""
     replaced: dict[str, type] = {}
+    zipped = repacked(path) if is_legacy(path) else None
     while True:
         try:
             with torch.serialization.safe_globals([*_HARMLESS, *((kind, name) for name, kind in replaced.items())]):
-                return torch.load(path, "cpu", weights_only=True)
+                return torch.load(io.BytesIO(zipped) if zipped else path, "cpu", weights_only=True)
         except _Called as called:
             raise refuse_code(path, f"a call to {called}") from called
         except pickle.UnpicklingError as error:
