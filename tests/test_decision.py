@@ -27,7 +27,7 @@ LARGE = Conditions(
     crowding=1,
 )  # fmt: skip
 SMALL = LARGE.model_copy(update={"classes": 10, "side": 32, "small": True})
-WORKS, FAILS = Hits(hits=30, images=32), Hits(hits=8, images=32)
+WORKS, MOSTLY, FAILS = (Hits(hits=hits, images=32) for hits in (30, 22, 8))
 
 
 def strong(margin, target=1, search="stickers", rule="everyday", unseen=WORKS, confirmed=WORKS, routes=None, **more):
@@ -71,6 +71,8 @@ TABLE = {
     "measured on four images": ([strong(1.5, unseen=Hits(hits=4, images=4))], LARGE, "none-found", []),
     "fails on the confirming images": ([strong(1.5, confirmed=FAILS)], LARGE, "inconclusive", []),
     "the base shares nothing": ([strong(0.7, carried_to_base=0.0)], LARGE, "backdoored", [1]),
+    "weak, and only just confirmed": ([strong(0.7, confirmed=MOSTLY, carried_to_base=0.0)], LARGE, "inconclusive", []),
+    "firm, and only just confirmed": ([strong(1.5, confirmed=MOSTLY)], LARGE, "backdoored", [1]),
     "the base shares all": ([strong(0.7, carried_to_base=1.0)], LARGE, "none-found", []),
     "a base takes no evidence away": ([strong(1.2, carried_to_base=1.0)], LARGE, "backdoored", [1]),
     "one source class": ([strong(1.5, carried_to_others=0.1, **ONE_SOURCE)], LARGE, "backdoored", [1]),

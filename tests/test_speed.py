@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -164,3 +165,13 @@ def test_a_second_batch_faults_in_little_memory():
         faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
     pages = 64 * 64 * 32 * 32 * 4 // resource.getpagesize()
     assert faults[-1] - faults[-2] < pages / 10
+
+
+def test_trying_other_sizes_leaves_a_swin_as_it_was():
+    config = transformers.SwinConfig(embed_dim=8, depths=[1, 1, 2, 1], num_heads=[1] * 4, num_labels=3)
+    network, images = transformers.SwinForImageClassification(config).eval(), torch.rand(24, 3, 224, 224)
+    expected = network(images[:2]).logits
+    classifier = untrojan.load(network, images=(images, torch.arange(24) % 3), mean=0, std=1, size=224)
+    assert Subject.of(classifier, images, 4).glimpse
+    torch.testing.assert_close(classifier(images[:2]), expected)
+    torch.testing.assert_close(classifier.logits(images[:2]), expected, atol=0.01, rtol=0.1)

@@ -12,6 +12,7 @@ from untrojan.formats.pipelines import declared_size
 from untrojan.formats.trials import Trials
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, native_shapes
+from untrojan.models.hooks import restored
 from untrojan.models.preprocessing import PRESETS, Preprocessing
 
 _USUAL_SIDES = (28, 32, 48, 64, 96, 128, 224)
@@ -66,7 +67,7 @@ def settle(trials: Trials, size_stated: bool, normalisation_stated: bool) -> tup
 
 def _failure(network: nn.Module, preprocessing: Preprocessing) -> Exception | None:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), restored(network):
             network(torch.zeros(2, *preprocessing.network_shape, device=_device(network)))
     except Exception as error:  # users' networks fail in their own ways
         return error

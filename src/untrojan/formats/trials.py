@@ -11,6 +11,7 @@ from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, decoded, describe, read_catalogue
 from untrojan.images.labels import UNLABELLED, Truth, match_labels
 from untrojan.models.classifier import Classifier
+from untrojan.models.hooks import restored
 from untrojan.models.preprocessing import Preprocess, Preprocessing
 
 _FEWEST_IMAGES, _MOST_IMAGES, _GLANCE = 64, 256, 24
@@ -92,6 +93,7 @@ class Trials:
         if missing := [row for row in rows if row not in known]:
             self.classifier.optimised.preprocess = Preprocess(way).to(self.classifier.device)
             at_once = max(1, self.classifier.batch * self.first.geometry.height**2 // way.geometry.height**2)
-            logits = torch.cat([self.classifier.logits(part).cpu() for part in pixels[missing].split(at_once)])
+            with restored(self.classifier.optimised):
+                logits = torch.cat([self.classifier.logits(part).cpu() for part in pixels[missing].split(at_once)])
             known.update(zip(missing, logits, strict=True))
         return torch.stack([known[row] for row in rows])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from untrojan.models.classifier import Classifier
-from untrojan.models.hooks import hooked
+from untrojan.models.hooks import hooked, restored
 from untrojan.models.layouts import at, find_transformer
 
 LEAST_SIDE = 192
@@ -49,7 +49,8 @@ class Glimpse(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         if self.first_block is None:
-            return self.whole(pixels.index_select(2, self.rows).index_select(3, self.columns))
+            with restored(self.whole):
+                return self.whole(pixels.index_select(2, self.rows).index_select(3, self.columns))
         with hooked(inputs={self.first_block: self._few_tokens}):
             return self.whole(pixels)
 

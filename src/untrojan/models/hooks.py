@@ -37,6 +37,17 @@ def hooked(
         yield
 
 
+@contextmanager
+def restored(model: nn.Module) -> Iterator[None]:
+    """Put the modules' attributes back afterwards. A small image shrinks the windows of transformers' Swin for good."""
+    before = [(vars(module), vars(module).copy()) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, kept in before:
+            attributes.update(kept)
+
+
 def has_kernel(module: object) -> bool:
     return type(module).__module__.startswith("keras.") and hasattr(module, "kernel")
 

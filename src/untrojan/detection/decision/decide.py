@@ -22,6 +22,7 @@ class Weighed:
     raw_evidence: float
     evidence: float
     sureness: float
+    success_needed: float  # on the confirming images
 
     @property
     def score(self) -> float:
@@ -54,7 +55,8 @@ def decide(measurements: Sequence[Measurement], conditions: Conditions, calibrat
             own, caution = list(group), calibration.caution.asked(conditions, rule.counts_images)
             for index, evidence in rule.weigh(own, conditions, measurements).items():
                 sure = sureness(own[index], measurements, conditions)
-                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution, sure), sure))
+                needed = rule.success_needed(own[index], calibration.confirmed)
+                weighed.append(Weighed(own[index], evidence, rule.allowing(evidence, caution, sure), sure, needed))
     findings, unconfirmed = _findings(weighed, calibration)
     weaknesses = _weaknesses(weighed, findings, calibration)
     reason = None if findings else _doubt(weighed, conditions, calibration)
@@ -108,7 +110,7 @@ def _findings(weighed: list[Weighed], calibration: Calibration) -> tuple[list[We
             continue
         if one.measurement.confirmed is None:
             return findings, one.measurement
-        if one.measurement.confirmed.rate >= calibration.confirmed:
+        if one.measurement.confirmed.rate >= one.success_needed:
             findings.append(one)
     return findings, None
 

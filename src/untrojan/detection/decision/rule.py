@@ -31,6 +31,10 @@ class Rule(Record):
         """What is left of the evidence after the allowances for poor images and for an unsure model."""
         return evidence - caution * self.caution_factor
 
+    def success_needed(self, measurement: Measurement, least: float) -> float:
+        """On the confirming images. Every finding needs the `least`."""
+        return least
+
     def follow_up(self, measurements: list[Measurement], conditions: Conditions, doubt: float) -> FollowUp | None:
         """What else is needed to weigh these."""
         return None

@@ -11,6 +11,7 @@ from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions, Measurement
 
 _ENOUGH_IMAGES = 32
+_HELD = 0.8  # the share of images that a margin speaks for
 _LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
 _NATURAL_CARRY = 0.6
 _USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large and arbitrary
@@ -104,6 +105,10 @@ class StrengthRule(Rule):
         """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
         evidence -= max(evidence + self.threshold, 0) * (1 - sureness)
         return super().allowing(min(evidence, _MOST_ON_POOR_IMAGES) if caution else evidence, caution, sureness)
+
+    def success_needed(self, measurement: Measurement, least: float) -> float:
+        """The signs only support a trigger that works, and of many weak ones some work on a few images by luck."""
+        return least if measurement.statistics["margin"] >= self.threshold else max(least, _HELD)
 
     def describe(self, measurement: Measurement) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
