@@ -1,6 +1,6 @@
 """Speed and memory: python -m benchmarks.timings [SECTION...]
 
-Sections: vit_base, cores, formats, winograd, classes, folders, commands.
+Sections: vit_base, cores, formats, classes, folders, commands.
 """
 
 import copy
@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -24,9 +23,7 @@ from benchmarks.cases import Case, built, fine_tuned, panel
 from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan
 from untrojan.core import files
 from untrojan.core.seeding import seeded
-from untrojan.models import precision
 from untrojan.models.classifier import Classifier
-from untrojan.models.winograd import WinogradConv2d
 from untrojan.report.pictures import png
 
 _COMMANDS = ("scan", "explain", "repair", "evaluate")
@@ -113,20 +110,6 @@ def formats() -> None:
     common.table(("Model", "Format", "From its timm folder", "In that format", "Ratio"), rows)
 
 
-def winograd() -> None:
-    """On a processor that has no bfloat16."""
-    rows = []
-    for name, model in (("ResNet-18", untrojan.load(RESNET_18)), ("ResNet-20", panel("resnet20")[0].load())):
-        pixels, times = model.sample(model.batch), []
-        for suits in (lambda _: False, WinogradConv2d.suits):
-            with patch.object(precision, "cpu_has_bfloat16", bool), patch.object(WinogradConv2d, "suits", suits):
-                twin = model.checked_on(pixels)
-                works = partial(twin.logits, pixels), partial(twin.gradient, pixels, lambda logits, _: logits.sum())
-                times.append([min(seconds(work) for _ in range(4)) for work in works])
-        rows.append((name, *(f"{library / ours:.2f}" for library, ours in zip(*times, strict=True))))
-    common.table(("Speed-up over oneDNN", "Forward", "Gradient"), rows)
-
-
 def _widened(network: nn.Module) -> nn.Module:
     """With 1,000 classes: the trained head's rows, repeated with noise."""
     wide = copy.deepcopy(network).cpu()
@@ -208,6 +191,6 @@ def commands() -> None:
 
 
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (vit_base, cores, formats, winograd, classes, folders, commands)}
+    sections = {one.__name__: one for one in (vit_base, cores, formats, classes, folders, commands)}
     for section in sys.argv[1:] or sections:
         sections[section]()

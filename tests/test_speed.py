@@ -29,30 +29,15 @@ from untrojan.models.depthwise import DepthwiseConv2d
 from untrojan.models.glimpse import Glimpse
 from untrojan.models.hooks import hooked
 from untrojan.models.precision import half_precision
-from untrojan.models.winograd import WinogradConv2d
 
 
-@given(st.integers(1, 9), st.integers(1, 30), st.integers(1, 30), st.booleans(), st.booleans())
-def test_winograd_gives_the_convolutions_output_and_gradient(count, height, width, bias, channels_last):
-    torch.manual_seed(0)
-    layer = nn.Conv2d(64, 70, 3, padding=1, bias=bias).requires_grad_(False)
-    images, weights = torch.randn(count, 64, height, width), torch.randn(count, 70, height, width)
-    images = (images.to(memory_format=torch.channels_last) if channels_last else images).requires_grad_()
-    outputs = [one(images).mul_(weights) for one in (layer, WinogradConv2d(layer))]
-    slopes = [torch.autograd.grad(one.sum(), images)[0] for one in outputs]
-    assert torch.allclose(*outputs, atol=2e-4) and torch.allclose(*slopes, atol=2e-4)
-
-
-@pytest.mark.parametrize(
-    ("build", "winograd"), [(models.resnet18, 13), (lambda: timm.create_model("mobilenetv3_small_050"), 0)]
-)
-def test_the_optimised_model_has_no_batch_norm_left_and_answers_alike(build, winograd, monkeypatch):
+@pytest.mark.parametrize("build", [models.resnet18, lambda: timm.create_model("mobilenetv3_small_050")])
+def test_the_optimised_model_has_no_batch_norm_left_and_answers_alike(build, monkeypatch):
     monkeypatch.setattr(acceleration, "half_precision", lambda device: None)
     torch.manual_seed(0)
     classifier = untrojan.load(build(), device="cpu", **PLAIN)
     layers = list(classifier.optimised.modules())
     assert not any(isinstance(layer, nn.BatchNorm2d) for layer in layers)
-    assert sum(isinstance(layer, WinogradConv2d) for layer in layers) == winograd
     exact = classifier(pixels())
     assert (classifier.logits(pixels()) - exact).norm() < 1e-3 * exact.norm()
 

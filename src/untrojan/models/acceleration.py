@@ -14,7 +14,6 @@ from untrojan.models.depthwise import DepthwiseConv2d
 from untrojan.models.hooks import hooked
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import half_precision
-from untrojan.models.winograd import WinogradConv2d
 
 _BATCH_NORMS = "torch.nn.modules.batchnorm.BatchNorm2d", "timm.layers.norm_act.BatchNormAct2d"
 _EXACT, _ROUGH = 1e-3, 0.1  # errors allowed, over the spread of the logits
@@ -38,7 +37,9 @@ def _half_precision(model: Logits, pixels: Tensor) -> Logits:
             layer.to(half_precision(pixels.device))
     model.autocast = half_precision(pixels.device)
     if pixels.device.type == "cpu":
-        _substitute(model, DepthwiseConv2d)
+        for convolution, name in _convolutions(model).items():
+            if DepthwiseConv2d.suits(convolution):
+                model.set_submodule(name, DepthwiseConv2d(convolution).eval())
         for layer in model.modules():  # the fused attention of a CPU is slower than its plain matrix products
             if getattr(layer, "fused_attn", False) is True:
                 layer.fused_attn = False  # type: ignore[assignment]
@@ -87,17 +88,6 @@ def _fold_batch_norm(model: Logits, pixels: Tensor) -> Logits:
     return model.requires_grad_(False)
 
 
-def _substitute(model: Logits, kind: type[WinogradConv2d | DepthwiseConv2d]) -> Logits:
-    for layer, name in _convolutions(model).items():
-        if kind.suits(layer):
-            model.set_submodule(name, kind(layer).eval())
-    return model
-
-
-def _winograd(model: Logits, _pixels: Tensor) -> Logits:
-    return _substitute(model, WinogradConv2d)
-
-
 def _copy(model: Logits) -> Logits:
     """With another library's modules rewritten in torch's, where they offer that."""
     rewritten: dict[int, Any] = {id(one): one.in_torch() for one in model.modules() if hasattr(one, "in_torch")}  # type: ignore[operator]
@@ -126,6 +116,4 @@ def optimise(model: Logits, pixels: Tensor) -> Logits:
         or attempt(model, _EXACT, _channels_last)
         or model
     )
-    if half_precision(pixels.device) and (halved := attempt(exact, _ROUGH, _half_precision)):
-        return halved
-    return (pixels.device.type == "cpu" and attempt(exact, _EXACT, _winograd)) or exact
+    return (half_precision(pixels.device) and attempt(exact, _ROUGH, _half_precision)) or exact
