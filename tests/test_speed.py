@@ -120,6 +120,20 @@ def test_a_glimpse_sees_the_corners_and_the_centre_and_little_else(build, monkey
     assert torch.allclose(glimpse.packed(ramp)[0, 0, 0, seen[0]], torch.linspace(0, 1, 128), atol=0.01)
 
 
+def test_a_vit_from_onnx_is_glimpsed_as_its_source_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(acceleration, "half_precision", lambda device: None)
+    torch.manual_seed(0)
+    network, shown = timm.create_model("test_vit", img_size=224).eval(), torch.rand(3, 3, 224, 224)
+    batch = {"input_names": ["pixels"], "dynamic_axes": {"pixels": {0: "batch"}}}
+    torch.onnx.export(network, (shown,), tmp_path / "m.onnx", dynamo=False, **batch)
+    source, converted = (
+        untrojan.load(one, mean=0.5, std=0.5, size=224, device="cpu") for one in (network, tmp_path / "m.onnx")
+    )
+    assert converted.origin.format == "ONNX"
+    torch.testing.assert_close(Glimpse(converted)(shown), Glimpse(source)(shown), atol=1e-4, rtol=0)
+    assert not torch.allclose(Glimpse(converted)(shown), converted(shown), atol=1e-4)
+
+
 @pytest.mark.parametrize("misleading", [False, True])
 def test_a_glimpse_that_changes_the_answers_is_dropped(misleading):
     class Model(Wired):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from untrojan.core import limits
 from untrojan.core.errors import UntrojanError, explained, require
@@ -57,6 +58,23 @@ class _Converted(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         outputs, names = self.graph(images), self.names
         return dict(zip(names, outputs if len(names) > 1 else [outputs], strict=True))
+
+
+class _LayerNorm(nn.LayerNorm):
+    """In one pass over the tokens, where the converter's own takes seven."""
+
+    def forward(self, tokens: Tensor, *scale_and_bias: Tensor) -> Tensor:
+        return F.layer_norm(tokens, tokens.shape[-1:], *scale_and_bias, eps=self.eps)
+
+
+def _with_fused_norms(converted: Any) -> nn.Module:
+    stored = {tensor.name: tensor for tensor in converted.onnx_model.graph.initializer}
+    for node in converted.onnx_model.graph.node:
+        if node.op_type == "LayerNormalization" and len(node.output) == 1:
+            norm = getattr(converted, name := converted.mapping[node.output[0]])
+            if norm.axis == -1 and all(one in stored and len(stored[one].dims) == 1 for one in node.input[1:]):
+                setattr(converted, name, _LayerNorm(1, norm.eps, elementwise_affine=False))
+    return converted
 
 
 def load_onnx(path: Path, request: Request) -> list[Loaded]:
@@ -112,7 +130,7 @@ def _conversions(proto: Any, batch: int) -> Iterator[nn.Module]:
             plain = tidied(proto)
             if freed:
                 free_batch(plain.graph, batch)
-            network = _Converted(converter.ConvertModel(plain, experimental=True), names).eval()
+            network = _Converted(_with_fused_norms(converter.ConvertModel(plain, experimental=True)), names).eval()
             yield network if vectorise is None else FixedBatch(network, batch, vectorise)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -29,15 +30,35 @@ def _lines(side: int, cell: int) -> Tensor:
     )
 
 
+def _token_stream(classifier: Classifier) -> tuple[dict[str, nn.Module], int] | None:
+    """Where a ViT's tokens can be thinned out, as a keyword of `hooked`, and the side of its patches."""
+    model = classifier.optimised
+    if found := find_transformer(model):
+        patches = at(found.root, found.layout.patches)
+        return ({"inputs": found.blocks[0].module}, patches.stride[0]) if found.layout.tokens else None
+    # A converted graph has no blocks. Its stream starts with whatever feeds the first LayerNorm.
+    norms = [module for module in model.modules() if isinstance(module, nn.LayerNorm)]
+    first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+    if not (norms and first and first.stride == first.kernel_size):
+        return None
+    made: list[tuple[nn.Module, object]] = []
+    normed: list[Tensor] = []
+    watched = {module: partial(lambda module, x: made.append((module, x)), module) for module in model.modules()}
+    with torch.no_grad(), hooked(watched, dict.fromkeys(norms, normed.append)):
+        model(classifier.sample(1))
+    patches = math.prod(side // first.stride[0] for side in classifier.geometry.shape[1:])
+    source = next((module for module, output in made if normed and output is normed[0]), None)
+    has_class_token = source and normed[0].ndim == 3 and normed[0].shape[1] > patches
+    return ({"outputs": source}, first.stride[0]) if source and has_class_token else None
+
+
 class Glimpse(nn.Module):
     """A ViT runs on the tokens of those parts, and any other network on the parts pushed together."""
 
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.whole, self.size = classifier.optimised, classifier.geometry.shape[1:]
-        found = find_transformer(self.whole)
-        self.first_block = found.blocks[0].module if found and found.layout.tokens else None
-        cell = at(found.root, found.layout.patches).stride[0] if found and self.first_block else _CELL
+        self.stream, cell = _token_stream(classifier) or ({}, _CELL)
         self.rows, self.columns = (_lines(side, cell).to(classifier.device) for side in self.size)
         down, across = (side // cell for side in self.size)
         # Counted from the end, since class tokens come first.
@@ -48,10 +69,10 @@ class Glimpse(nn.Module):
         )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if self.first_block is None:
+        if not self.stream:
             with restored(self.whole):
                 return self.whole(pixels.index_select(2, self.rows).index_select(3, self.columns))
-        with hooked(inputs={self.first_block: self._few_tokens}):
+        with hooked(**{side: {module: self._few_tokens} for side, module in self.stream.items()}):
             return self.whole(pixels)
 
     def _few_tokens(self, tokens: Tensor) -> Tensor:
