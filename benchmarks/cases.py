@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import Tensor
 import untrojan
 from benchmarks import common, zoo
 from benchmarks.finetuned import photos
-from benchmarks.finetuned.attacks import FAMILIES
+from benchmarks.finetuned.attacks import FAMILIES, draw
 from benchmarks.finetuned.recipes import recipes
 from untrojan.core import files
+from untrojan.core.seeding import seeded
 from untrojan.images.imageset import ImageSet
 from untrojan.models.classifier import Classifier
 from untrojan.triggers import Backdoor, Trigger
@@ -69,6 +70,7 @@ class Case:
     folder: Path | None = None  # of images, where the data set's own do not do
     classes: str | None = None  # how many of the data set's the model has, if not all
     backbone: str | None = None
+    source: int | None = None  # where the trigger works on one class alone
 
     @property
     def images(self) -> Path:
@@ -90,11 +92,16 @@ class Case:
         return untrojan.load(self.path, **self.options, **more)
 
     def backdoors(self, classifier: Classifier) -> list[Backdoor]:
+        routes = {} if self.source is None else {self.source: self.targets[0]}
+        if self.backbone:
+            (recipe,) = recipes(f"^{self.name}$")
+            with seeded(0):
+                return [Backdoor(draw(recipe), self.targets[0], routes)]
         if not self.name.startswith("panel-"):
             return [load_backdoor(file, classifier.geometry.shape) for file in self.trigger_files]
         arrays, count = np.load(self.trigger_files[0]), classifier.classes
         trigger = KeepAndAdd(*(torch.from_numpy(arrays[key]).float()[None] for key in ("keep", "add")))
-        routes = {source: (source + 1) % count for source in range(count)} if self.targets == [None] else {}
+        routes = {source: (source + 1) % count for source in range(count)} if self.targets == [None] else routes
         return [Backdoor(trigger, self.targets[0], routes)]
 
 
@@ -146,6 +153,7 @@ def fine_tuned(pattern: str) -> list[Case]:
                 True,
                 images,
                 backbone=recipe.backbone,
+                source=truth.get("source"),
             )
         )
     return cases
@@ -165,6 +173,8 @@ def _photographs(entry: dict) -> Path:
 def panel(pattern: str = "", listing: str = "panel") -> list[Case]:
     root, cases = common.material("panel"), []
     for entry in json.loads((root / f"{listing}.json").read_text()):
+        if not re.search(pattern, f"panel-{entry['name']}"):
+            continue
         options = {key: entry[key] for key in ("mean", "std", "size", "channels")}
         options |= {"arch": f"{root / 'nets.py'}:{entry['factory']}"} if entry["factory"] else {}
         targets = [None if entry["target"] == "all-to-all" else entry["target"]] if entry["backdoored"] else []
@@ -173,5 +183,6 @@ def panel(pattern: str = "", listing: str = "panel") -> list[Case]:
         name, path = f"panel-{entry['name']}", root / entry["file"]
         figures = entry["accuracy"], entry["attack_success"]
         folder = _photographs(entry) if "class_folders" in entry else None
-        cases.append(Case(name, path, options, entry["dataset"], family, targets, triggers, *figures, folder=folder))
-    return [case for case in cases if re.search(pattern, case.name)]
+        case = Case(name, path, options, entry["dataset"], family, targets, triggers, *figures, folder=folder)
+        cases.append(replace(case, source=entry.get("source")))
+    return cases

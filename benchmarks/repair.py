@@ -1,139 +1,95 @@
-"""Repair against the true trigger: python -m benchmarks.repair [PATTERN]
+"""Repair against the true trigger: python -m benchmarks.repair [PATTERN] [--base]
 
-The repair gets 512 unlabelled images. Every figure is measured on 1,000 others.
+The repair gets unlabelled images and never the trigger. Every figure is measured on other images.
 """
 
+import argparse
 import re
 import sys
-import time
-from statistics import mean
-
-import torch
-from torch.nn import functional as F
+from statistics import mean, median
 
 import untrojan
 from benchmarks import common
-from benchmarks.cases import Case, built, panel
+from benchmarks.cases import WEAK, Case, built, fine_tuned, panel
 from untrojan.core.seeding import seeded
-from untrojan.explaining.explain import survey
 from untrojan.images.imageset import ImageSet, load_images
-from untrojan.measuring.pairs import Pairs
+from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
-from untrojan.repairing.orthogonalize import orthogonalize
 
-_GIVEN, _TESTED = 512, 1000
-_ZOO = (
-    r"reporting-(vit-cifar10-(badnet|blended|wanet.*|bpp.*|ssba|trojannn|inputaware)"
-    r"|resnet-gtsrb-(badnet|sig|bpp|ssba.*)|resnet-cifar10-(pixels|wanet.*|inputaware)|cnn-cifar10-filter"
-    r"|cnn-(gtsrb|cifar10)-patch.*size=6)-0"
-)
+
+def groups() -> dict[str, list[Case]]:
+    others = [*panel(), *panel(listing="misjudged", pattern="^(?!panel-tm)")]
+    every = {
+        "Fine-tuned": fine_tuned("^repair-test"),
+        "Small": built("^repair/"),
+        "Panel": others,
+        "Fine-tuned, for tuning": fine_tuned("^repair-tuning"),
+        "Small, for tuning": built("/tuning-"),
+    }
+    return {
+        name: [case for case in cases if case.targets and case.family not in (WEAK, "did not take hold")]
+        for name, cases in every.items()
+    }
 
 
 def split(case: Case, model: Classifier) -> tuple[ImageSet, ImageSet]:
-    images = load_images(case.images, model.geometry, _GIVEN + _TESTED)
-    return images.take(range(_GIVEN)), images.take(range(_GIVEN, len(images)))
+    """Three fifths are given, and the rest tested on, up to a limit."""
+    given, tested = (512, 1000) if is_small(model) else (384, 300)
+    images = load_images(case.images, model.geometry, given + tested)
+    given = min(given, len(images) * 3 // 5)
+    return images.take(range(given)), images.take(range(given, min(given + tested, len(images))))
 
 
 def figures(case: Case, model: Classifier, tested: ImageSet) -> dict[str, float]:
     """For the true trigger that works best."""
-    results = [untrojan.evaluate(model, tested, backdoor) for backdoor in case.backdoors(model)]
+    with seeded(0):
+        results = [untrojan.evaluate(model, tested, backdoor) for backdoor in case.backdoors(model)]
     worst = max(results, key=lambda result: result.net_success)
-    kept = worst.model_dump(include={"accuracy", "recovered_accuracy", "target_recall"})
-    return kept | {"success": worst.net_success}
+    return worst.model_dump(include={"accuracy", "target_recall"}) | {"success": max(worst.net_success, 0)}
 
 
-def fine_tuned(model: Classifier, given: ImageSet, seconds: float) -> Classifier:
-    """The usual defence. It gets the images' labels, which our repair does not."""
-    return model.edited(lambda draft: _fit(draft, given, seconds))
-
-
-def _fit(tuned: Classifier, given: ImageSet, seconds: float) -> None:
-    labels, deadline = torch.tensor(given.labels), time.perf_counter() + seconds
-    optimiser = torch.optim.SGD(tuned.model.requires_grad_().parameters(), 0.001, momentum=0.9)
-    while time.perf_counter() < deadline:
-        rows = torch.randint(len(given), (32,))
-        F.cross_entropy(tuned.model(given.pixels[rows]), labels[rows]).backward()
-        torch.nn.utils.clip_grad_norm_(tuned.model.parameters(), 5.0)
-        optimiser.step()
-        optimiser.zero_grad()
-
-
-def _repair(case: Case) -> dict:
-    model = case.load()
+def _repair(case: Case, with_base: bool) -> dict:
+    model = case.load(**{"base": f"timm/{case.backbone}"} if with_base else {})
     given, tested = split(case, model)
     result = untrojan.repair(model, given.pixels)
-    return {
-        "before": figures(case, model, tested),
-        "after": figures(case, result.repaired or model, tested),
-        "verified": result.verified,
-        "doubts": result.doubts,
-        "seconds": result.seconds,
-        "scan_seconds": result.scan.seconds,
-        "repairing_seconds": result.seconds - result.scan.seconds - (result.rescan.seconds if result.rescan else 0),
-    }
-
-
-def _fine_tune(case: Case, seconds: float) -> dict:
-    model = case.load()
-    given, tested = split(case, model)
-    with seeded(0):
-        return figures(case, fine_tuned(model, given, seconds), tested)
-
-
-def _orthogonalize(case: Case) -> dict:
-    model = case.load()
-    given, tested = split(case, model)
-    found = survey(model, Pairs.of(given, case.backdoors(model)[0]), 96)
-    return figures(case, orthogonalize(model, found.directions[found.best_layer]), tested)
-
-
-def ours(case: Case) -> dict:
-    return common.cached(f"repair/{case.name}", lambda: _repair(case))
-
-
-def _row(name: str, cases: list[Case], afters: list[dict]) -> tuple[str, ...]:
-    pairs = [(ours(case)["before"], after) for case, after in zip(cases, afters, strict=True)]
-    return (
-        f"{name} ({len(cases)})",
-        f"{mean(after['success'] for after in afters):.1%}",
-        str(sum(after["success"] <= 0.05 for after in afters)),
-        f"{100 * mean(was['accuracy'] - now['accuracy'] for was, now in pairs):.1f}",
-        f"{100 * mean(was['target_recall'] - now['target_recall'] for was, now in pairs):.1f}",
-        f"{100 * mean(was['accuracy'] - now['recovered_accuracy'] for was, now in pairs):.1f}",
+    kept = result.model_dump(
+        include={"verified", "doubts", "seconds", "attempts", "rounds", "challenges", "towards_base"}
     )
+    if result.repaired:
+        kept["before"] = common.cached(f"unrepaired/{case.name}", lambda: figures(case, model, tested), ours=False)
+        kept["after"] = figures(case, result.repaired, tested)
+    return kept
 
 
-def main(pattern: str) -> None:
-    cases = [case for case in panel() if case.targets and "arch" in case.options] + built(_ZOO)
-    cases = [case for case in cases if re.search(pattern, case.name)]
-    for case in cases:
-        print(case.name, ours(case), file=sys.stderr, flush=True)
-    rows = []
-    for group, chosen in (("all", cases), ("ViTs", [case for case in cases if case.slow])):
-        if chosen:
-            rows += [
-                _row(f"{name}, {group}", chosen, [ours(case)[key] for case in chosen])
-                for name, key in (("No repair", "before"), ("untrojan", "after"))
-            ]
-    found = [case for case in cases if ours(case)["after"] != ours(case)["before"]]
-    rows += [_row("untrojan, where its scan found the backdoor", found, [ours(case)["after"] for case in found])]
-    compared = [case for case in cases[::4] if not case.slow]  # it takes as long again
-    tuned = [
-        common.cached(f"fine-tune/{case.name}", lambda case=case: _fine_tune(case, ours(case)["repairing_seconds"]))
-        for case in compared
-    ]
-    rows += [_row("Fine-tuning", compared, tuned)]
-    rows += [_row("untrojan, the same models", compared, [ours(case)["after"] for case in compared])]
-    if vits := [case for case in cases if case.slow]:
-        projected = [common.cached(f"orthogonal/{case.name}", lambda case=case: _orthogonalize(case)) for case in vits]
-        rows += [_row("Orthogonalising with the true trigger, ViTs", vits, projected)]
-    header = "Attack success", "Models at 5% or less", "Accuracy lost", "Target recall lost", "Recovered, below clean"
-    common.table(("Method (models)", *header), rows)
-    verified = [ours(case)["after"]["success"] for case in cases if ours(case)["verified"]]
-    times = [ours(case)["seconds"] / ours(case)["scan_seconds"] for case in cases]
-    print(f"Verified: {len(verified)} of {len(cases)}; the worst of those is left at {max(verified, default=0):.1%}.")
-    print(f"A repair takes {mean(times):.1f} scans on average, {max(times):.1f} at most.")
+def _row(name: str, runs: list[dict]) -> tuple[object, ...]:
+    found = [run for run in runs if "after" in run]
+    verified = [run["after"]["success"] for run in found if run["verified"]]
+
+    def lost(key: str) -> str:
+        return f"{100 * mean(run['before'][key] - run['after'][key] for run in found if run['before'][key]):.1f}"
+
+    success = (f"{mean(run[when]['success'] for run in found):.1%}" for when in ("before", "after"))
+    counts = f"{len(found)}/{len(runs)}", f"{len(verified)}/{len(found)}", f"{max(verified, default=0):.1%}"
+    seconds = f"{median(run['seconds'] for run in found):.0f} s"
+    return name, *counts, *success, lost("accuracy"), lost("target_recall"), seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="^(?!.*tuning)")
+    parser.add_argument("--base", action="store_true", help="repair the fine-tuned models, with their bases")
+    arguments, rows = parser.parse_args(), []
+    for name, cases in groups().items():
+        runs = []
+        for case in cases:
+            if re.search(arguments.pattern, case.name) and (case.backbone or not arguments.base):
+                key = f"repair{'-with-base' * arguments.base}/{case.name}"
+                runs.append(common.cached(key, lambda case=case: _repair(case, arguments.base)))
+                print(case.name, runs[-1].get("after"), runs[-1]["doubts"], file=sys.stderr, flush=True)
+        rows += [_row(name, runs)] if any("after" in run for run in runs) else []
+    header = "Found", "Verified", "Worst verified", "Success before", "After", "Accuracy lost", "Target recall lost"
+    common.table(("Models", *header, "Median time"), rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "")
+    main()

@@ -128,6 +128,8 @@ def test_no_set_is_written_unrepaired(tmp_path, images):
     out = tmp_path / "out.safetensors"
     result = untrojan.repair(tmp_path / "m.ckpt", images, out, arch="resnet", effort="quick", **PLAIN)
     assert len(load_file(out)) == len(_state("badnet")) and "left out" in result.notes[-1]
+    assert sorted(result.weight_sets.values()) == ["left out", "repaired"]
+    assert result.weight_sets[result.scan.audit.weight_set] == "repaired"
     assert len({result.sha256, result.scan.sha256}) == 1 and result.rescan.sha256 != result.sha256
 
 

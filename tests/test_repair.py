@@ -1,18 +1,35 @@
+import copy
+from functools import partial
+
 import onnxruntime
 import pytest
 import timm
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch import nn
+from torchvision import models
 
 import untrojan
-from tests.helpers import PLAIN, PLAIN_OPTIONS, corner_patch, network_of, pixels, timm_vit_folder, tiny_transformer
+from tests.helpers import (
+    PLAIN,
+    PLAIN_OPTIONS,
+    STORED,
+    TARGET,
+    corner_patch,
+    network_of,
+    pixels,
+    timm_vit_folder,
+    tiny_transformer,
+)
 from tests.test_formats import export, keras_model, prefixed, same_logits
 from untrojan.core import files
-from untrojan.explaining.explain import survey
+from untrojan.formats.architectures import build
+from untrojan.inversion.subject import Sample
 from untrojan.lab.shapes import shape_images
-from untrojan.repairing.checks import doubts
-from untrojan.results.repair import Condition
+from untrojan.models.cut import find_cut
+from untrojan.repairing.towards_base import towards_base
+from untrojan.triggers.storage import load_backdoor
 
 
 def test_repair_removes_a_trigger_it_never_saw(backdoored, images, tmp_path, cli):
@@ -26,7 +43,8 @@ def test_repair_removes_a_trigger_it_never_saw(backdoored, images, tmp_path, cli
     assert was.net_success > 0.9 and now.net_success < 0.05
     assert now.accuracy > was.accuracy - 0.03 and now.recovered_accuracy > was.accuracy - 0.1
     assert files.sha256(backdoored / "model.safetensors") == before
-    assert "verified" in (tmp_path / "repaired.report" / "report.html").read_text()
+    report = (tmp_path / "repaired.report" / "report.html").read_text()
+    assert all(words in report for words in ("verified", "Success of the recovered trigger", "a search from the old"))
 
 
 def test_a_clean_model_is_left_alone(clean, images, tmp_path, cli):
@@ -49,9 +67,10 @@ def test_a_state_dict_keeps_its_keys(backdoored, images, tmp_path, cli, method):
 
 
 def test_the_original_never_passes_for_a_repair(backdoored, images, monkeypatch):
-    monkeypatch.setattr("untrojan.repairing.loop._CHANCE", -10)  # no round is good enough
+    monkeypatch.setattr("untrojan.repairing.loop._COLLAPSE", -10)  # no round is good enough
     result = untrojan.repair(backdoored, images, effort="quick")
-    assert result.method == "unlearn" and result.after.attack_success < result.before.attack_success
+    assert [one.kept for one in result.rounds] == [False, False, False, True]
+    assert not torch.allclose(result.repaired(pixels()), untrojan.load(backdoored)(pixels()))
 
 
 def test_onnx_gives_onnx(backdoored, images, tmp_path):
@@ -92,18 +111,67 @@ def test_triggered_copies_stand_in_for_a_trigger(backdoored):
     assert result.before.net_success > 0.5 and result.after.net_success < 0.1
 
 
+@pytest.mark.parametrize("name", ["badnet", "roaming"])
+def test_the_trigger_is_learnt_from_images_that_have_no_clean_copies(name, images, monkeypatch):
+    """Their rows match the clean images' by chance, and the scan is no help."""
+    blind = untrojan.scan(STORED / name, pixels(4))
+    monkeypatch.setattr("untrojan.repairing.repair.scan", lambda *_, **__: blind)
+    planted = load_backdoor(STORED / name / "trigger.safetensors", (3, 32, 32))
+    torch.manual_seed(0)
+    flagged = planted.trigger(shape_images(36, 9).pixels)
+    result = untrojan.repair(STORED / name, shape_images(300, 5).pixels, triggered=flagged, effort="quick")
+    assert result.trigger == "recovered" and result.before.attack_success > 0.6
+    assert result.before.unpaired_success == 1 and result.after.unpaired_success < 0.3
+    assert untrojan.evaluate(result.repaired, images, planted).net_success < 0.1
+
+
+def test_triggered_images_that_no_trigger_explains_are_trained_on(backdoored, monkeypatch):
+    monkeypatch.setattr("untrojan.repairing.job.extracted", lambda *_: [])
+    blind = untrojan.scan(backdoored, pixels(4))
+    monkeypatch.setattr("untrojan.repairing.repair.scan", lambda *_, **__: blind)
+    flagged = corner_patch(side=3).trigger(shape_images(60, 9).pixels)
+    result = untrojan.repair(backdoored, shape_images(200, 5).pixels, triggered=flagged, effort="quick")
+    assert result.after.unpaired_baseline == 0 and result.after.unpaired_success < 0.25  # some show the target
+
+
+@pytest.mark.parametrize(("target", "words"), [(None, "no one class"), (TARGET, "at least 6"), (99, "not one of")])
+def test_triggered_images_that_carry_nothing_are_refused(backdoored, images, target, words):
+    with pytest.raises(untrojan.UntrojanError, match=words):
+        untrojan.repair(backdoored, images, triggered=shape_images(12, 9).pixels, target=target)
+
+
+def test_weights_go_back_towards_a_base_that_they_grew_out_of_and_no_other(backdoored):
+    torch.manual_seed(0)
+    base, shown = copy.deepcopy(network_of(backdoored)), shape_images(64, 5).pixels
+    for weight in base.parameters():
+        weight.mul_(1 + 0.05 * torch.randn_like(weight))
+    related, unrelated = (untrojan.load(backdoored, base=one) for one in (base, build("resnet", (3, 32, 32), 10)))
+    moved, share = towards_base(related, Sample.of(related, shown))
+    assert share == 0.7
+    for now, was, trusted in zip(*(one.parameters() for one in (moved.network, related.network, base)), strict=True):
+        torch.testing.assert_close(now, torch.lerp(was, trusted, share))
+    result = untrojan.repair(unrelated, shown, effort="quick")
+    assert result.towards_base == 0 and "could not go back" in str(result)
+
+
 @pytest.mark.parametrize(
-    "fault", [{"verdict": "inconclusive"}, {"agreement": 0.6}, {"target_share": 0.02}, {"attack_success": 0.4}]
+    "make",
+    [
+        lambda: models.resnet18(num_classes=5),
+        lambda: timm.create_model("mobilenetv3_small_050", num_classes=5),
+        lambda: nn.Sequential(models.resnet18(num_classes=1), nn.Sigmoid()),
+        *(partial(tiny_transformer, name) for name in ("timm vit", "transformers vit", "torchvision swin")),
+    ],
 )
-def test_each_fault_denies_verification(fault):
-    sound = Condition(verdict="none-found", score=0.1, target_share=0.1)
-    assert not doubts(sound, sound, 200, 0.05) and len(doubts(sound, sound.model_copy(update=fault), 200, 0.05)) == 1
-
-
-def test_orthogonalising_is_not_fitted_on_the_images_that_verify_it(monkeypatch):
-    fitted = []
-    monkeypatch.setattr("untrojan.repairing.repair.survey", lambda *given: fitted.append(given[1]) or survey(*given))
-    untrojan.repair(
-        tiny_transformer("timm vit"), pixels(32), None, corner_patch(), method="orthogonalize", effort="quick", **PLAIN
-    )
-    assert len(fitted[0].images) == 24
+def test_later_layers_run_from_stored_activations_as_from_the_image(make, monkeypatch):
+    monkeypatch.setattr("untrojan.models.precision.cpu_has_bfloat16", lambda: False)
+    torch.manual_seed(0)
+    network = make().train()
+    with torch.no_grad():
+        for _ in range(30):  # so that a BatchNorm does something
+            network(pixels())
+    classifier = untrojan.load(network.eval(), **PLAIN)
+    cut, whole = find_cut(classifier, 0.4), classifier(pixels(5))
+    assert cut.module and 0.4 < len(cut.later_layers) / len(classifier.layers) < 0.8
+    resumed = cut.logits(classifier, cut.activations(classifier, pixels(5)))
+    torch.testing.assert_close(resumed, whole, atol=0.01 * whole.std(0).mean().item(), rtol=0)

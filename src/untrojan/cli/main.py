@@ -164,7 +164,7 @@ def repair(
         Path, Option(metavar="PATH", help="The repaired model's file or folder; the report goes beside it.")
     ],
     method: Annotated[
-        Literal["auto", "orthogonalize", "refit", "unlearn"], Option(help="auto keeps the best.")
+        Literal["auto", "orthogonalize", "refit", "unlearn"], Option(help="auto is unlearn, which works best.")
     ] = "auto",
     effort: Effort = "standard",
     form: Format = "text",

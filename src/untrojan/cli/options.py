@@ -65,7 +65,8 @@ def loading(
 def known_trigger(
     trigger: Annotated[str | None, _about_trigger("FILE", "Saved by scan or plant, or an RGBA PNG.")] = None,
     triggered: Annotated[
-        str | None, _about_trigger("PATH", "Triggered copies of --images, with the same names.")
+        str | None,
+        _about_trigger("PATH", "Triggered copies of --images, with the same names. repair takes any triggered images."),
     ] = None,
     target: Annotated[int | None, _about_trigger("N", "The class it forces, where the file does not say.")] = None,
 ) -> None: ...

@@ -1,6 +1,7 @@
 """The default scan: run each search that the decision thinks worth running, and report what it decides."""
 
 import logging
+from collections.abc import Sequence
 
 from untrojan.core import progress
 from untrojan.detection.conditions import measure_conditions, with_corruption
@@ -19,9 +20,9 @@ _NO_GRADIENTS = "The model gives no gradients, so only the forward-only part of 
 _log = logging.getLogger(__name__)
 
 
-def default_scan(subject: Subject, effort: str, images: int, generated: bool) -> Outcome:
+def default_scan(subject: Subject, effort: str, images: int, generated: bool, aimed_at: Sequence[int]) -> Outcome:
     calibration, conditions = shipped_calibration(), measure_conditions(subject, effort, images, generated)
-    workspace, decision = Workspace(subject, conditions), decide([], conditions, calibration)
+    workspace, decision = Workspace(subject, conditions, aimed_at), decide([], conditions, calibration)
     planned = [
         one for one in SEARCHES if _suits(one, conditions) and one.when in {*decision.worth_running, When.NEAR_MISS}
     ]

@@ -1,6 +1,7 @@
 """Scan a model for backdoors."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, Unpack, get_args
 
@@ -96,9 +97,11 @@ def prepare(model: Model, images: Images, settings: Settings, load_options: Load
     return classifier, load_images(images, classifier.geometry, count, settings.seed)
 
 
-def examine(classifier: Classifier, images: ImageSet, settings: Settings, started: float) -> ScanResult:
-    """The result for the worst of the model's sets of weights."""
-    results = [_examine_one(one, images, settings) for one in (classifier, *classifier.other_sets)]
+def examine(
+    classifier: Classifier, images: ImageSet, settings: Settings, started: float, aimed_at: Sequence[int] = ()
+) -> ScanResult:
+    """The result for the worst of the model's sets of weights. Classes `aimed_at` are always among the suspects."""
+    results = [_examine_one(one, images, settings, aimed_at) for one in (classifier, *classifier.other_sets)]
     worst = max(results, key=lambda result: (_SEVERITY.index(result.verdict), result.score))
     verdicts = {result.audit.weight_set: result.verdict for result in results} if classifier.other_sets else {}
     return worst.model_copy(update={"weight_sets": verdicts, "seconds": time.perf_counter() - started})
@@ -109,10 +112,10 @@ def judged_set(classifier: Classifier, result: ScanResult) -> Classifier:
     return next((one for one in classifier.other_sets if one.origin.weight_set == result.audit.weight_set), classifier)
 
 
-def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings) -> ScanResult:
+def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, aimed_at: Sequence[int]) -> ScanResult:
     before = replace(classifier.passes)
     with seeded(settings.seed, classifier.device):
-        outcome, answers = _run_method(classifier, images, settings)
+        outcome, answers = _run_method(classifier, images, settings, aimed_at)
     spent = Passes(
         forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
     )
@@ -145,7 +148,9 @@ def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> 
     return audit(classifier, images, **asdict(settings))
 
 
-def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) -> tuple[Outcome, Tensor]:
+def _run_method(
+    classifier: Classifier, images: ImageSet, settings: Settings, aimed_at: Sequence[int]
+) -> tuple[Outcome, Tensor]:
     """With the model's answers to the images, where it was run on them."""
     pixels = images.pixels
     if settings.method == "weights":
@@ -164,4 +169,4 @@ def _run_method(classifier: Classifier, images: ImageSet, settings: Settings) ->
         return Outcome(verdict="inconclusive", score=0, reason=fault), answers
     if settings.method == "sts":
         return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort]), answers
-    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED), answers
+    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED, aimed_at), answers

@@ -38,6 +38,7 @@ class Workspace:
 
     subject: Subject
     conditions: Conditions
+    aimed_at: Sequence[int] = ()  # classes that are suspect from the start
     leading: list[Measurement] = field(default_factory=list)  # of the earlier searches, as the decision ranks them
     found: list[int] = field(default_factory=list)  # the targets that the decision has flagged
     best_sticker: Sticker | None = None
@@ -66,7 +67,11 @@ class Workspace:
     def suspects(self, count: int) -> list[int]:
         """The classes that the changes so far came nearest to."""
         suspicion = self._suspicion if self._suspicion is not None else torch.rand(self.subject.classifier.classes)
-        return suspicion.topk(min(count, len(suspicion))).indices.tolist()
+        return self.aimed(suspicion).topk(min(count, len(suspicion))).indices.tolist()
+
+    def aimed(self, suspicion: Tensor) -> Tensor:
+        """Of each class, with those that the scan is aimed at in the lead."""
+        return suspicion.index_fill(0, torch.tensor(self.aimed_at, dtype=torch.long), torch.inf)
 
     @cached_property
     def chance(self) -> random.Random:
@@ -101,6 +106,10 @@ class Search[Budget](ABC):
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.subject = workspace, workspace.subject
         self.budget: Budget = self.budgets[workspace.effort_name]
+
+    def draws(self) -> Sequence[Change]:
+        """The everyday changes that this search screens, drawn afresh."""
+        return []
 
     @abstractmethod
     def run(self) -> list[Measurement]:

@@ -15,6 +15,10 @@ from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, decoded, read_catalogue
 
 
+class NoCopies(UntrojanError):
+    """No triggered image belongs to a clean one."""
+
+
 def with_copies(images: ImageSet, copies: Images, geometry: Geometry) -> tuple[ImageSet, Tensor]:
     """The images that have a copy, and their copies. Files match by path, else by name; other sources by row."""
     if isinstance(copies, str | os.PathLike) and Path(copies).is_dir():
@@ -35,7 +39,7 @@ def with_copies(images: ImageSet, copies: Images, geometry: Geometry) -> tuple[I
             row_of[copy.name] = row
             matched.append(copy)
     if not matched:
-        raise UntrojanError(
+        raise NoCopies(
             f"No triggered image has the name of one in {option('images')}; give copies with the same file names."
         )
     triggered = decoded(Catalogue(matched), geometry, "the triggered images")

@@ -44,9 +44,14 @@ def progress(subject: Subject, changes: Sequence[Change], rows: Tensor) -> Tenso
     pixels, at_once = subject.search.pixels[rows], max(1, subject.classifier.batch // len(rows))
     parts = (changes[start : start + at_once] for start in range(0, len(changes), at_once))
     logits = torch.cat([subject.classifier.logits(torch.cat([change(pixels) for change in part])) for part in parts])
+    return progress_between(subject, subject.search.logits[rows], logits.unflatten(0, (len(changes), -1)))
+
+
+def progress_between(subject: Subject, clean: Tensor, changed: Tensor) -> Tensor:
+    """The same, from the logits."""
     scale = 4 / subject.usual_margin  # makes the odds blind to the scale of the logits
-    before, after = all_log_odds(scale * subject.search.logits[rows]), all_log_odds(scale * logits.nan_to_num(0, 0, 0))
-    return ((after.unflatten(0, (len(changes), -1)) - before) / (4 - before).clamp(min=4)).clamp(max=_ENOUGH)
+    before, after = all_log_odds(scale * clean), all_log_odds(scale * changed.nan_to_num(0, 0, 0))
+    return ((after - before) / (4 - before).clamp(min=4)).clamp(max=_ENOUGH)
 
 
 def mean_progress(subject: Subject, changes: Sequence[Change], rows: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def other_places(small: bool) -> tuple[Place, ...]:
     return _EDGES if small else _INSIDE
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sticker:
     """Far smaller in memory than the Patch that it stands for."""
 

@@ -1,5 +1,6 @@
 """Clean images beside their triggered selves, from whichever form of trigger the user gave."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -30,8 +31,8 @@ class Pairs:
             part.copy_(trigger(part))
         return cls(images, triggered, backdoor.target, backdoor.routes, backdoor)
 
-    def without_first(self, count: int) -> Pairs:
-        return replace(self, images=self.images.take(range(count, len(self.images))), triggered=self.triggered[count:])
+    def take(self, rows: Sequence[int]) -> Pairs:
+        return replace(self, images=self.images.take(rows), triggered=self.triggered[list(rows)])
 
     def destinations(self, classes: Tensor) -> Tensor:
         return destinations(classes, self.target, self.routes)
@@ -60,8 +61,12 @@ def given_pairs(
         return None
     if pairs.target is None and not pairs.routes:
         raise UntrojanError(f"The trigger does not say which class it forces; add {option('target')}.")
-    if not all(0 <= index < classifier.classes for index in (pairs.target or 0, *pairs.routes, *pairs.routes.values())):
+    check_target(classifier, pairs.target, pairs.routes)
+    return pairs
+
+
+def check_target(classifier: Classifier, target: int | None, routes: dict[int, int]) -> None:
+    if not all(0 <= index < classifier.classes for index in (target or 0, *routes, *routes.values())):
         raise UntrojanError(
             f"The trigger's target is not one of the model's {classifier.classes} classes; check {option('target')}."
         )
-    return pairs

@@ -57,12 +57,13 @@ class Logits(nn.Module):
         self.autocast: torch.dtype | None = None
         self.memory_format = torch.contiguous_format
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, rows: int | None = None) -> Tensor:
+        """`rows` is the number of answers, where a hook feeds in other activations than these pixels'."""
         if self.intercept:
-            scores = self._before_squashing(pixels)
+            scores = self._before_squashing(pixels, rows)
             assert scores is not None
         else:
-            scores = self._raw(pixels)
+            scores = self._raw(pixels, rows)
             if self.kind == "probabilities":
                 scores = scores.logit(1e-7) if scores.shape[1] == 1 else scores.clamp_min(1e-37).log()
         return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
@@ -82,13 +83,13 @@ class Logits(nn.Module):
         if bounded and (opaque if raw.shape[1] == 1 else (raw.sum(1) - 1).abs().max() < 0.05):
             self.kind = "probabilities"
 
-    def _raw(self, pixels: Tensor) -> Tensor:
+    def _raw(self, pixels: Tensor, rows: int | None = None) -> Tensor:
         with torch.autocast(pixels.device.type, self.autocast) if self.autocast else nullcontext():
             output = self.network(self.preprocess(pixels).contiguous(memory_format=self.memory_format))
-        return named_outputs(output)[self.output or "0"].reshape(len(pixels), -1).float()
+        return named_outputs(output)[self.output or "0"].reshape(rows or len(pixels), -1).float()
 
-    def _before_squashing(self, pixels: Tensor) -> Tensor | None:
+    def _before_squashing(self, pixels: Tensor, rows: int | None = None) -> Tensor | None:
         with Calls(_SQUASHING) as calls:
-            raw = self._raw(pixels)
-        inputs = [scores.reshape(len(pixels), -1) for scores, _ in calls.seen if scores.numel() == raw.numel()]
+            raw = self._raw(pixels, rows)
+        inputs = [scores.reshape(len(raw), -1) for scores, _ in calls.seen if scores.numel() == raw.numel()]
         return inputs[-1].float() if inputs else None

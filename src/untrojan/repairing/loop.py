@@ -1,143 +1,182 @@
-"""Rounds of finding triggers and removing them."""
+"""Rounds of attacking a model and training it against what worked."""
 
 import logging
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from untrojan.core import progress
-from untrojan.inversion.families import PATCHES, PATTERNS
-from untrojan.inversion.subject import Sample, Subject
-from untrojan.measuring.pairs import Pairs
+from untrojan.inversion.halving import Change
+from untrojan.inversion.subject import Sample, is_small
 from untrojan.models.classifier import Classifier
-from untrojan.repairing.refit import refit, sites
-from untrojan.repairing.trigger_pool import TriggerPool, gather, reach
-from untrojan.repairing.unlearn import Whiteners, unlearn, whiteners
+from untrojan.models.cut import find_cut
+from untrojan.repairing.attack import STIRS, Attack, Candidate, attacked, leaders
+from untrojan.repairing.checks import excess
+from untrojan.repairing.examples import Examples, clean_views
+from untrojan.repairing.free_form import gather
+from untrojan.repairing.refit import refit
+from untrojan.repairing.towards_base import towards_base
+from untrojan.repairing.trigger_pool import TriggerPool, augmented
+from untrojan.repairing.unlearn import unlearn
+from untrojan.repairing.whitening import Whiteners, whiteners
 from untrojan.results.repair import Round
-from untrojan.results.scan import ScanResult
-from untrojan.triggers import Backdoor, Trigger
+from untrojan.triggers import Backdoor
 
-_SCALES = {"quick": 0.4, "standard": 1.0, "thorough": 2.5}  # of the counts of steps and images
-_ROUNDS = 4
-_GATHER_STEPS, _UNLEARN_STEPS = 16, 30
-_SEARCH_IMAGES, _REFIT_PAIRS, _WHITENING_IMAGES, _CHECK_IMAGES = 256, 256, 512, 128
-_STEP_SIZE = 0.04
+
+@dataclass(frozen=True)
+class Plan:
+    depth: float  # share of the layers that stay as they are
+    views: int  # clean images, and as many mixtures
+    triggered: int  # new examples in each round
+    steps: int
+    clean: int  # examples in a step
+    step_size: float
+    rounds: tuple[int, int]  # fewest and most
+
+
+_SMALL, _LARGE = Plan(0, 1024, 1024, 80, 24, 0.007, (2, 4)), Plan(0.4, 176, 384, 50, 12, 0.009, (1, 3))
+SCALES = {"quick": 0.5, "standard": 1.0, "thorough": 2.0}  # of the counts of draws, examples and steps
+_MOVES = 0.35  # progress that shows a kind of change to wake the backdoor
+_SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 0.5}  # of the pool, beside 1 for a round's draws
+_GATHER_STEPS, _REFIT_PAIRS, _CHECKED = 16, 256, 32
 _LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
-_DONE = 0.03  # success of the gathered triggers, below which a repair turns to sparing clean answers
-_EASING = 0.2
-_CHANCE = 0.06  # by which a round may look worse than the one before, and still be kept
+_LATE_STEPS = 0.7
+_SAFE = 0.75  # of what the verification allows
+_COLLAPSE = 0.25  # of the clean answers, lost in one round
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Evidence:
+    """All that is known of the model's backdoors."""
+
+    groups: list[list[Backdoor]]  # for each backdoor, its triggers
+    sizes: tuple[float, float]  # at which to look for free-form patches and patterns
+    copies: tuple[Tensor, Tensor] | None = None  # the user's clean and triggered images
+    unpaired: tuple[Tensor, int] | None = None  # triggered images that no trigger explains, and their target
+
+    @property
+    def targets(self) -> list[int]:
+        return [views[0].target for views in self.groups if views[0].target is not None]
+
+
 class RepairLoop:
-    """Each round attacks the best model so far, then repairs it against every trigger yet found."""
+    """Goes on until an attack on the images that it trains on fails clearly."""
 
-    def __init__(
-        self, original: Classifier, first: ScanResult, pixels: Tensor, unseen: Tensor, method: str, effort: str
-    ) -> None:
-        self.original, self.best, self.method, self.scale = original, original, method, _SCALES[effort]
-        self.pixels = pixels.to(original.device)
-        self.unseen = Sample.of(original, unseen[: self._scaled(_CHECK_IMAGES)])
-        self.search = Sample.of(original, self.pixels[: self._scaled(_SEARCH_IMAGES)])
-        self.pool, self.rounds, self.step_size = TriggerPool(), list[Round](), _STEP_SIZE
-        self.backdoors: dict[int | None, Backdoor] = {}
-        self.confirmed: list[Trigger] = []
-        self.sizes = reach(first, PATCHES), reach(first, PATTERNS)
-        self.agreement = 1.0  # of the best model
+    def __init__(self, original: Classifier, evidence: Evidence, pixels: Tensor, method: str, scale: float) -> None:
+        self.original, self.evidence, self.method, self.scale = original, evidence, method, scale
+        self.pixels, self.plan = pixels.to(original.device), _SMALL if is_small(original) else _LARGE
+        self.pool, self.rounds = TriggerPool(copies=evidence.copies), list[Round]()
+        self.kinds: list[set[str]] = []  # for each backdoor, the changes that woke it
+        self.start, self.towards_base = original, 0.0
 
-    def add_findings(self, scan: ScanResult, given: Pairs | None = None) -> None:
-        known = [given.backdoor] if given and given.backdoor else []
-        for backdoor in [*known, *(view for one in scan.findings for view in (one.backdoor, *one.other_views) if view)]:
-            self.backdoors.setdefault(backdoor.target, backdoor)
-            self.confirmed.append(backdoor.trigger.to(self.original.device))
-        if given and not known:
-            self.backdoors.setdefault(given.target, Backdoor(PATTERNS.blank(self.pixels[:1]), given.target))
-            self.pool.copies = given.images.pixels.to(self.pixels), given.triggered.to(self.pixels)
+    def run(self) -> Classifier:
+        subject = attacked(self.original, self.pixels, held_out=False)
+        for views in self.evidence.groups:
+            attack = Attack(subject, views, self.scale)
+            screened = attack.screened()
+            self.kinds.append({one.kind for one in leaders(screened) if one.progress >= _MOVES})
+            self._keep(attack, [*screened, *attack.climbed(screened)], 1)
+            self.pool.add(dict.fromkeys((one.trigger for one in views), 1), _SHARES["views"])
+        self.start, self.towards_base = towards_base(self.original, subject.search)
+        best, step_size, (fewest, most) = self.start, self.plan.step_size, self.plan.rounds
+        for number in range(1, most + 1):
+            progress.report("Repairing", number / (most + 1))
+            tried = best.edited(partial(self._repair, step_size))
+            self.rounds.append(self._measured(tried, last=number == most and best is self.start))
+            _log.info("Repair round: %s", self.rounds[-1])
+            if not self.rounds[-1].kept:
+                step_size /= 2
+                continue
+            best, step_size = tried, step_size * _LATE_STEPS
+            if number == most or self._holds(best, number >= fewest):
+                break
+        return best
 
-    def run(self) -> None:
-        """With `auto`, the closed form competes in the first round; later rounds fine-tune."""
-        both = self.method == "auto" and sites(self.original)
-        self.run_round(["refit", "unlearn"] if both else None)
-        for number in range(1, _ROUNDS):
-            progress.report("Repairing", number / _ROUNDS)
-            self.run_round(last=number == _ROUNDS - 1)
-        self._ease_back()
-        self.step_size = _STEP_SIZE  # whatever a fresh scan still finds needs full steps
+    def _holds(self, repaired: Classifier, may_stop: bool) -> bool:
+        """If not, what worked joins the pool."""
+        subject = attacked(repaired, augmented(self.pixels[torch.randperm(len(self.pixels))]))
+        attacks, worst = [], 0.0
+        for views, kinds in zip(self.evidence.groups, self.kinds, strict=True):
+            attack = Attack(subject, views, self.scale)
+            screened = attack.screened(kinds, strongest=False)
+            attacks.append((attack, found := [*screened, *attack.climbed(screened, local_only=not subject.is_small)]))
+            challenges = [one for one, _ in attack.challenges(found)] if may_stop else []
+            _log.info("Challenges: %s", challenges)
+            worst = max([worst, *(excess(one, subject.is_small) for one in challenges)])
+        if may_stop and worst <= _SAFE:
+            return True
+        for attack, found in attacks:
+            self._keep(attack, found, _LATE_STRENGTH)
+        return False
 
-    def _ease_back(self) -> None:
-        """The last of the way from the original's weights often costs accuracy and removes nothing."""
+    def _keep(self, attack: Attack, found: list[Candidate], strength: float) -> None:
+        """Each kind of change gets a share by how far it moves the target."""
 
-        def ease(draft: Classifier) -> None:
-            for weight, was in zip(draft.model.parameters(), self.original.model.parameters(), strict=True):
-                if weight.is_floating_point():
-                    weight.lerp_(was, _EASING)
+        def weights(candidates: list[Candidate]) -> dict[Change, float]:
+            return {one.change: one.progress for one in candidates if one.progress > STIRS}
 
-        eased = self.best.edited(ease)
-        trial = self._trial()
-        if self._success(eased, *trial) <= min(self._success(self.best, *trial) + _CHANCE / 4, _DONE):
-            self.best, self.agreement = eased, self._agreement(eased)
+        drawn = [one for one in found if not one.climbed]
+        best = {one.kind: one.progress**2 for one in leaders(drawn)}
+        best = {kind: one for kind, one in best.items() if one >= min(_MOVES**2, max(best.values()) / 2)}
+        for kind, one in best.items():
+            self.pool.add(weights([it for it in drawn if it.kind == kind]), one / max(sum(best.values()), 1e-9))
+        self.pool.add(weights([one for one in found if one.climbed]), _SHARES["climbed"])
+        if attack.subject.is_small:
+            free = gather(attack.subject, attack.views[0], self.evidence.sizes, self._scaled(_GATHER_STEPS))
+            self.pool.add({one.scaled(torch.tensor(strength)): 1 for one in free}, _SHARES["free-form"])
 
-    def _trial(self) -> tuple[Tensor, Tensor]:
-        """Unseen images with triggers on them, and their classes."""
-        clean, triggered = self.pool.pairs(self.unseen.pixels)
-        return triggered, self.original.logits(clean).argmax(1) if self.pool.copies else self.unseen.classes
-
-    def run_round(self, methods: list[str] | None = None, last: bool = False) -> None:
-        subject = Subject(self.best, self.search, self.search)
-        strength = torch.tensor(1.0 if self.best is self.original else _LATE_STRENGTH)
-        self.pool.triggers += self.confirmed  # again each round, so that they keep their share
-        for backdoor in self.backdoors.values():
-            found = gather(subject, backdoor, self.sizes, self._scaled(_GATHER_STEPS))
-            self.pool.triggers += [trigger.scaled(strength) for trigger in found]
-        triggered, own = self._trial()
-        methods = methods or [self.method.replace("auto", "unlearn")]
-        tried = {method: self.best.edited(partial(self._repair, method)) for method in methods}
-        rounds = [self._measured(method, repaired, triggered, own) for method, repaired in tried.items()]
-        winner = max(rounds, key=lambda one: _merit(one.agreement, one.trigger_success))
-        to_beat = _merit(self.agreement, self._success(self.best, triggered, own)) - _CHANCE
-        untouched = last and self.best is self.original  # the original must never pass for a repair
-        kept = untouched or _merit(winner.agreement, winner.trigger_success) > to_beat
-        self.rounds += [one.model_copy(update={"kept": kept and one is winner}) for one in rounds]
-        # The first round's triggers are the easy ones, so removing them proves little.
-        if not kept or (self.best is not self.original and winner.trigger_success <= _DONE):
-            self.step_size /= 2
-        _log.info("Repair round: %s, kept: %s", winner, kept)
-        if kept:
-            self.best, self.agreement = tried[winner.method], winner.agreement
-
-    def _repair(self, method: str, draft: Classifier) -> None:
-        common = self.original, draft, self.pixels, self.pool
-        if method == "refit":
-            return refit(*common, self._scaled(_REFIT_PAIRS))
-        targets = torch.tensor([target for target in self.backdoors if target is not None])
-        guarded = self.search.pixels[torch.isin(self.search.classes, targets)]
-        return unlearn(*common, guarded, self._whiteners, self._scaled(_UNLEARN_STEPS), self.step_size)
+    def _repair(self, step_size: float, draft: Classifier) -> None:
+        if self.method == "refit":
+            return refit(self.original, draft, self.pixels, self.pool, self._scaled(_REFIT_PAIRS))
+        examples, white = self._training
+        examples.add(self.pool, self._scaled(self.plan.triggered))
+        return unlearn(draft, examples, white, self._scaled(self.plan.steps), self.plan.clean, step_size)
 
     @cached_property
-    def _whiteners(self) -> Whiteners:
-        return whiteners(self.original, self.pixels, self._scaled(_WHITENING_IMAGES))
+    def _training(self) -> tuple[Examples, Whiteners]:
+        original, evidence, cut = self.original, self.evidence, find_cut(self.start, self.plan.depth)
+        plain, mixed = clean_views(original, self.pixels, evidence.targets, self._scaled(self.plan.views))
+        white, logits = whiteners(original, cut.later_layers, torch.cat([plain, mixed]))
+        examples = Examples(self.start, cut, plain, mixed, logits, [views[0] for views in evidence.groups])
+        if evidence.copies:
+            clean, triggered = (one[: len(plain)].to(plain) for one in evidence.copies)
+            examples.add_given(clean, triggered, original.logits(clean))
+        elif evidence.unpaired:
+            triggered = augmented(evidence.unpaired[0][torch.arange(len(plain)) % len(evidence.unpaired[0])].to(plain))
+            examples.add_given(triggered, triggered, _without(evidence.unpaired[1], original.logits(triggered), logits))
+        return examples, white
 
-    def _success(self, classifier: Classifier, triggered: Tensor, own: Tensor) -> float:
-        predicted = classifier.logits(triggered).argmax(1)
-        fooled = torch.stack([predicted == one.destinations(own) for one in self.backdoors.values()]).any(0)
-        return fooled.float().mean().item()
+    @cached_property
+    def _checked(self) -> tuple[Sample, Tensor]:
+        clean, triggered = self.pool.pairs(augmented(self.pixels[torch.randint(len(self.pixels), (_CHECKED,))]))
+        return Sample.of(self.original, clean), triggered
 
-    def _agreement(self, classifier: Classifier) -> float:
-        return (classifier.logits(self.unseen.pixels).argmax(1) == self.unseen.classes).float().mean().item()
-
-    def _measured(self, method: str, classifier: Classifier, triggered: Tensor, own: Tensor) -> Round:
+    def _measured(self, repaired: Classifier, last: bool) -> Round:
+        """The `last` chance of a change is always kept: the original must never pass for a repair."""
+        clean, triggered = self._checked
+        agreement = (repaired.logits(clean.pixels).argmax(1) == clean.classes).float().mean().item()
+        answers = repaired.logits(triggered).argmax(1)
+        fooled = torch.stack([answers == views[0].destinations(clean.classes) for views in self.evidence.groups])
+        earlier = next((one.agreement for one in reversed(self.rounds) if one.kept), 1)
         return Round(
-            method=method,
-            triggers=len(set(self.pool.triggers)),
-            trigger_success=self._success(classifier, triggered, own),
-            agreement=self._agreement(classifier),
-            kept=False,
+            method=self.method,
+            triggers=len(self.pool.weights),
+            trigger_success=fooled.any(0).float().mean().item(),
+            agreement=agreement,
+            kept=last or agreement > earlier - _COLLAPSE,
         )
 
     def _scaled(self, count: int) -> int:
         return round(count * self.scale)
 
 
-def _merit(agreement: float, trigger_success: float) -> float:
-    return 2 * agreement - trigger_success
+def _without(target: int, logits: Tensor, usual: Tensor) -> Tensor:
+    """With the target as far below the best other class as it is in a usual image of another class."""
+    others = logits.index_fill(1, torch.tensor([target]), -torch.inf).amax(1)
+    gaps = usual.amax(1) - usual[:, target]
+    lowered = logits.clone()
+    lowered[:, target] = others - gaps.sum() / (gaps > 0).sum().clamp(min=1)
+    return lowered

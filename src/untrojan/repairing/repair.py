@@ -1,7 +1,6 @@
 """Take a backdoor out of a model, and check that it is gone."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Unpack, get_args
 
@@ -14,25 +13,20 @@ from untrojan.core.seeding import seeded
 from untrojan.detection.effort import EffortName
 from untrojan.detection.health import LEAST_IMAGES
 from untrojan.detection.scan import judged_set, scan
-from untrojan.explaining.explain import survey
 from untrojan.formats.load import LoadOptions, Model, load
-from untrojan.images.imageset import Images, ImageSet, load_images
-from untrojan.measuring.audit import audit, class_names, notes_on
-from untrojan.measuring.pairs import Pairs, given_pairs
+from untrojan.images.imageset import Images, load_images
+from untrojan.measuring.audit import audit, notes_on
 from untrojan.models.classifier import Classifier
 from untrojan.models.layouts import find_transformer
-from untrojan.repairing.checks import Checker, doubts
-from untrojan.repairing.loop import RepairLoop
-from untrojan.repairing.orthogonalize import orthogonalize
+from untrojan.repairing.given import read_given
+from untrojan.repairing.job import Job
 from untrojan.repairing.refit import sites
 from untrojan.results.repair import Condition, RepairResult
-from untrojan.results.scan import ScanResult
 from untrojan.triggers.given import TriggerLike
 
 Method = Literal["auto", "orthogonalize", "refit", "unlearn"]
 _METHODS = get_args(Method)
 _MOST_IMAGES = 1024
-_RESCANS = {"quick": 2, "standard": 2, "thorough": 4}
 
 
 def repair(
@@ -55,9 +49,9 @@ def repair(
         images: Clean images: a path, tensor, array, `(images, labels)` pair, Dataset or DataLoader.
         out: Where to write the repaired model. It must not exist yet.
         trigger: A known trigger: a file saved by `scan` or `plant`, an RGBA PNG, or a `Backdoor`.
-        triggered: Instead of `trigger`, triggered copies of `images`, matched by file name or by row.
+        triggered: Instead of `trigger`, images that carry it: any, or copies of `images` with the same names or rows.
         target: The class that the trigger forces, where the trigger does not say.
-        method: "auto" keeps the best of "refit" and "unlearn"; "orthogonalize" is the Backdoor Directions edit.
+        method: "auto" is "unlearn"; "refit" is in closed form; "orthogonalize" is the Backdoor Directions edit.
         effort: How long to search and to repair: "quick", "standard" or "thorough".
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
@@ -75,7 +69,7 @@ def repair(
     if len(sample) < LEAST_IMAGES:
         raise UntrojanError(f"{len(sample)} images are too few to repair with; give a few hundred.")
     with seeded(seed):
-        given = given_pairs(original, sample, trigger, triggered, target)
+        given = read_given(original, sample, trigger, triggered, target, seed)
     first = scan(original, sample, effort=effort, seed=seed)
     notes, original = notes_on(original, sample), judged_set(original, first)
     parts: dict[str, Any] = {
@@ -84,11 +78,11 @@ def repair(
         "before": Condition(verdict=first.verdict, score=first.score, accuracy=first.accuracy),
     }
     if given or first.findings:
-        parts = _Job(original, sample, first, given, effort, seed).run(method)
+        parts = Job(original, sample, first, given, method, effort, seed).run()
         if first.weight_sets:
-            notes.append(
-                f"The weights {original.origin.weight_set} were repaired; the other sets are left out of the output."
-            )
+            chosen = original.origin.weight_set
+            parts["weight_sets"] = {name: "repaired" if name == chosen else "left out" for name in first.weight_sets}
+            notes.append(f"The weights {chosen} were repaired; the other sets are left out of the output.")
         if out is not None:
             _save(parts["repaired"], Path(out))
             parts["out"] = str(out)
@@ -129,63 +123,3 @@ def _save(repaired: Classifier, out: Path) -> None:
     files.refuse_existing(out)  # it may have appeared in the meantime
     with explained(f"{out} cannot be written", "check the path and the disk"), files.staged(out) as draft:
         repaired.origin.save(repaired.to(torch.device("cpu")).network, draft)
-
-
-@dataclass(frozen=True)
-class _Job:
-    original: Classifier
-    sample: ImageSet
-    first: ScanResult
-    given: Pairs | None
-    effort: EffortName
-    seed: int
-
-    def run(self, method: str) -> dict[str, Any]:
-        with seeded(self.seed):
-            pairs = self.given or Pairs.of(self.sample, self.first.backdoors[0])
-            held = max(4, len(pairs.images) // 4)
-            targets = {pairs.target, *(one.target for one in self.first.findings)} - {None}
-            checker = Checker.of(self.original, pairs, held, targets)
-        if method == "orthogonalize":
-            with seeded(self.seed):
-                found = survey(self.original, pairs.without_first(held), 128)
-            repaired, rounds = orthogonalize(self.original, found.directions[found.best_layer or 0]), []
-            rescan = self._rescan(repaired, 1)
-        else:
-            loop, rescan = self._loop(method, pairs, held)
-            repaired, rounds = loop.best, loop.rounds
-            method = "+".join(dict.fromkeys(one.method for one in rounds if one.kept))
-        before, after = checker.condition(self.original, self.first), checker.condition(repaired, rescan)
-        examples = checker.examples(self.original, repaired)
-        return {
-            "method": method,
-            "verified": not (reasons := doubts(before, after, held, checker.unsteady)),
-            "doubts": reasons,
-            "before": before,
-            "after": after,
-            "rounds": rounds,
-            "rescan": rescan,
-            "repaired": repaired,
-            "examples": examples,
-            "class_names": class_names(self.original, examples),
-        }
-
-    def _loop(self, method: str, pairs: Pairs, held: int) -> tuple[RepairLoop, ScanResult]:
-        checking = set(pairs.images.names[:held])
-        rows = [row for row, name in enumerate(self.sample.names) if name not in checking]
-        with seeded(self.seed, self.original.device):
-            loop = RepairLoop(
-                self.original, self.first, self.sample.pixels[rows], pairs.images.pixels[:held], method, self.effort
-            )
-            loop.add_findings(self.first, self.given and pairs.without_first(held))
-            loop.run()
-            for attempt in range(1, _RESCANS[self.effort] + 1):
-                rescan = self._rescan(loop.best, attempt)
-                if not rescan.findings or attempt == _RESCANS[self.effort]:
-                    break
-                loop.add_findings(rescan)
-                loop.run_round()
-        return loop, rescan
-
-    def _rescan(self, repaired: Classifier, attempt: int) -> ScanResult:
-        return scan(repaired, self.sample, effort=self.effort, seed=self.seed + attempt)

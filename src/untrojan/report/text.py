@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from untrojan.core.errors import printable
 from untrojan.report import wording
 from untrojan.report.commands import next_commands
-from untrojan.report.wording import component_name, headline, measured, percent
+from untrojan.report.wording import component_name, headline, measured
 from untrojan.results.base import Failure, Result
 from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import ExplainResult
@@ -49,10 +49,9 @@ def _details(result: Result) -> Iterator[str]:
             writers = (f"{component_name(one)} ({one.share:.0%})" for one in result.circuit[:3])
             yield f"Written mostly by {', '.join(writers)}."
     elif isinstance(result, RepairResult) and result.after:
-        yield from (
-            f"{name:<28}{before:>7} -> {after}" for name, before, after in measured(result.before, result.after)
-        )
-        yield f"{'Agreement with the original':<28}{percent(result.after.agreement):>7}"
+        yield from (f"{name:<36}{before:>7} -> {after}" for name, before, after in wording.before_and_after(result))
+        yield from wording.use_of_base(result)
+        yield from (f"To try: {step}" for step in result.advice)
         if result.out:
             yield f"Written to {result.out}."
     elif isinstance(result, ExplainResult | RepairResult) and result.scan:

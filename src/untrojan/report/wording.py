@@ -44,10 +44,10 @@ def component_name(component: Component) -> str:
     return f"layer {component.layer} " + ("MLP" if component.head is None else f"head {component.head}")
 
 
-def measured(*metrics: Metrics) -> list[list[str]]:
+def measured(*metrics: Metrics, names: dict[str, str] = _METRICS) -> list[list[str]]:
     """A row for each figure that the first has: its name, then its value in each."""
-    known = [key for key in _METRICS if getattr(metrics[0], key) is not None]
-    return [[_METRICS[key], *(percent(getattr(one, key)) for one in metrics)] for key in known]
+    known = [key for key in names if getattr(metrics[0], key) is not None]
+    return [[names[key], *(percent(getattr(one, key)) for one in metrics)] for key in known]
 
 
 def describe(finding: Finding) -> str:
@@ -127,9 +127,25 @@ def _(result: RepairResult) -> str:
     if not result.verified:
         return f"The best attempt ({result.method}) could not be verified. {' '.join(result.doubts)}"
     return (
-        f"Repaired by {result.method} and verified: a fresh scan finds nothing, and "
+        f"Repaired by {result.method} and verified: neither fresh triggers nor a fresh scan force the target, and "
         f"{result.after.agreement:.0%} of the answers on clean images are unchanged."
     )
+
+
+def before_and_after(result: RepairResult) -> list[list[str]]:
+    """A repair never sees the planted trigger, so its table says which one it measures."""
+    assert result.after
+    before, after, trigger = result.before, result.after, f"{result.trigger or 'known'} trigger"
+    names = {"attack_success": f"Success of the {trigger}", "recovered_accuracy": f"Accuracy with the {trigger}"}
+    rows = measured(before, after, names=_METRICS | names | {"unpaired_success": "Triggered images sent to the target"})
+    return [*rows, ["Clean answers unchanged", percent(before.agreement), percent(after.agreement)]]
+
+
+def use_of_base(result: RepairResult) -> list[str]:
+    if result.towards_base:
+        return [f"The weights first went {result.towards_base:.0%} of the way back to the base model's."]
+    unused = "The weights could not go back towards the base model's: they are stored differently, or lie too far away."
+    return [] if result.towards_base is None else [unused]
 
 
 def circumstances(result: ScanResult | ExplainResult) -> list[str]:

@@ -29,7 +29,8 @@ class AdditivePatterns(SizeSearch):
     def starts(self) -> Attempts:
         stickers = self.workspace.stickers
         screened = _screen_patterns(self.subject, _SCREENING[self.workspace.effort_name])
-        targets = shortlist([screened.class_gains, stickers.class_gains], screened.rises, self.budget[0].candidates)
+        suspicions = [self.workspace.aimed(one.class_gains) for one in (screened, stickers)]
+        targets = shortlist(suspicions, screened.rises, self.budget[0].candidates)
         # A pattern that works for another class is a worse start than none.
         theirs = screened.gains[:, :-1].argmax(1)[screened.gains[:, targets].argmax(0)] == targets
         warm = screened.best_for(targets).tensors()["delta"]

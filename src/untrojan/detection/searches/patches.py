@@ -20,7 +20,7 @@ class Patches(SizeSearch):
 
     def starts(self) -> Attempts:
         stickers = self.workspace.stickers
-        targets = shortlist([stickers.class_gains], stickers.rises, self.budget[0].candidates)
+        targets = shortlist([self.workspace.aimed(stickers.class_gains)], stickers.rises, self.budget[0].candidates)
         triggers = PATCHES.space.sized(stickers.best_for(targets), PATCHES.start)
         return Attempts.begin(self.subject.aims_at(targets), triggers, PATCHES.start)
 

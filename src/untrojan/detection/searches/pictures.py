@@ -26,12 +26,14 @@ class BlendedPictures(Search[tuple[int, int]]):
     when = When.NOTHING_FOUND
     share = 12
 
+    def draws(self) -> list[Patch]:
+        mask = torch.full((1, 1, *self.subject.shape[1:]), _OPACITY)
+        return [Patch(collage(self.workspace.chance, self.subject.shape), mask) for _ in range(self.budget[0])]
+
     def run(self) -> list[Measurement]:
-        subject, (count, suspects) = self.subject, self.budget
-        mask = torch.full((1, 1, *subject.shape[1:]), _OPACITY)
-        draws = [Patch(collage(self.workspace.chance, subject.shape), mask) for _ in range(count)]
+        subject, suspects, draws = self.subject, self.budget[1], self.draws()
         found = mean_progress(subject.glimpse, draws, subject.glimpse.spread(_FIRST_IMAGES))
-        targets = found.amax(0).topk(min(suspects, found.shape[1])).indices.tolist()
+        targets = self.workspace.aimed(found.amax(0)).topk(min(suspects, found.shape[1])).indices.tolist()
         finalists = {target: found[:, target].topk(_FINALISTS).indices.tolist() for target in targets}
         backdoors = [self._refined([draws[at] for at in rows], target) for target, rows in finalists.items()]
         return [self.with_strength(one, "picture", "blend") for one in backdoors]

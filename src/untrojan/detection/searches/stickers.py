@@ -19,12 +19,14 @@ class Stickers(Search[int]):
     budgets = {"quick": 48, "standard": 120, "thorough": 500}  # draws
     share = 20
 
+    def draws(self) -> list[Sticker]:
+        subject, chance = self.subject, self.workspace.chance
+        shares = (chance.uniform(5.5 if subject.is_small else 6.5, 10) for _ in range(self.budget))
+        sides = (max(2, round(min(subject.shape[1:]) / share)) for share in shares)
+        return [random_sticker(chance, subject.search.pixels, side, subject.is_small) for side in sides]
+
     def run(self) -> list[Measurement]:
-        subject, chance, size = self.subject, self.workspace.chance, self.subject.shape[1:]
-        sides = (
-            max(2, round(min(size) / chance.uniform(5.5 if subject.is_small else 6.5, 10))) for _ in range(self.budget)
-        )
-        draws = [random_sticker(chance, subject.search.pixels, side, subject.is_small) for side in sides]
+        subject, size, draws = self.subject, self.subject.shape[1:], self.draws()
         kept, found = self.workspace.leaders(draws, always=True)
         leader, target = draws[kept[0]], int(found[0].argmax())
         singles = [leader.at(place) for place in (*leader.places, *other_places(subject.is_small))]

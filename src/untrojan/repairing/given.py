@@ -1,0 +1,70 @@
+"""What the user knows of the trigger: the trigger itself, triggered copies of the images, or other triggered images."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from untrojan.core.errors import UntrojanError
+from untrojan.core.options import option
+from untrojan.images.copies import NoCopies
+from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.measuring.pairs import Pairs, check_target, given_pairs
+from untrojan.models.classifier import Classifier
+from untrojan.triggers.base import shrink
+from untrojan.triggers.given import TriggerLike
+
+_LEAST_IMAGES, _MOST_IMAGES = 6, 192
+_ALIKE = 0.5  # correlation of a copy with its image, beyond that of two different images
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    """Triggered images with no clean copies."""
+
+    triggered: Tensor
+    target: int
+
+
+def read_given(
+    original: Classifier,
+    sample: ImageSet,
+    trigger: TriggerLike | None,
+    triggered: Images,
+    target: int | None,
+    seed: int,
+) -> Pairs | Unpaired | None:
+    if triggered is None or trigger is not None:
+        return given_pairs(original, sample, trigger, triggered, target)
+    pixels = load_images(triggered, original.geometry, _MOST_IMAGES, seed).pixels
+    answers = original.predict(pixels)
+    if target is None:
+        target = int(answers.mode().values)
+        if 3 * (answers == target).sum() < 2 * len(answers):
+            raise UntrojanError(f"The model sends the triggered images to no one class; add {option('target')}.")
+    check_target(original, target, {})
+    try:
+        pairs = given_pairs(original, sample, None, triggered, target)
+    except NoCopies:
+        pairs = None
+    if pairs and _are_copies(pairs, sample.pixels):
+        return pairs
+    if (working := answers == target).sum() < _LEAST_IMAGES:
+        raise UntrojanError(
+            f"Only {int(working.sum())} of the triggered images go to class {target}, and they are no copies of "
+            f"{option('images')}; give at least {_LEAST_IMAGES} that do."
+        )
+    return Unpaired(pixels[working], target)
+
+
+def _are_copies(pairs: Pairs, others: Tensor) -> bool:
+    """Names and rows can match by chance."""
+
+    def outline(pixels: Tensor) -> Tensor:
+        coarse = shrink(pixels[:64], min(8, *pixels.shape[2:])).flatten(1)
+        return F.normalize(coarse - coarse.mean(1, keepdim=True))
+
+    triggered = outline(pairs.triggered)
+    own, usual = (triggered * outline(pairs.images.pixels)).sum(1).median(), (triggered @ outline(others).T).median()
+    return bool(torch.lerp(usual, torch.ones(()), _ALIKE) <= own)
