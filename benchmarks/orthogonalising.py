@@ -40,7 +40,6 @@ _ATTACKS = ("badnet", "wanet", "bpp")
 class Run:
     arch: str
     side: int
-    optimiser: str
     decay: float
     epochs: int
     attack: str
@@ -52,20 +51,16 @@ class Run:
 
 # With a decay of 0.012 the weights shrink about as much in 1,500 steps as with 0.0005 in the paper's 39,000.
 RUNS = [
-    Run("vit", 64, "adamw", 0.01, 8, "badnet"),
-    *(Run("vit", 64, "sgd", decay, 24, "badnet") for decay in (0.0005, 0.012)),
-    *(Run("vit", 64, "sgd", decay, 48, attack) for attack in _ATTACKS[1:] for decay in (0.0005, 0.006)),
-    *(Run("vit-base", 224, "sgd", 0.0005, 64, attack) for attack in _ATTACKS),
+    *(Run("vit", 64, decay, 24, "badnet") for decay in (0.0005, 0.012)),
+    *(Run("vit", 64, 0.0005, 24, attack) for attack in _ATTACKS[1:]),
+    *(Run("vit-base", 224, 0.0005, 64, attack) for attack in _ATTACKS),
 ]
 
 
 def _epochs(run: Run, model: Classifier, pixels: Tensor, labels: Tensor, poison: Poison) -> Iterator[int]:
     """SGD has BackdoorBench's settings, as the paper's models had, with one epoch of warming up."""
     weights = list(model.network.requires_grad_().parameters())
-    if run.optimiser == "sgd":
-        optimiser = torch.optim.SGD(weights, 0.01, momentum=0.9, weight_decay=run.decay, fused=True)
-    else:
-        optimiser = torch.optim.AdamW(weights, 2e-4, weight_decay=run.decay, fused=True)
+    optimiser = torch.optim.SGD(weights, 0.01, momentum=0.9, weight_decay=run.decay, fused=True)
     steps = len(pixels) // _BATCH
     total = run.epochs * steps
     schedule = torch.optim.lr_scheduler.LambdaLR(

@@ -1,11 +1,12 @@
 """Side by side with other tools: python -m benchmarks.races [SECTION...]
 
-Sections: release, peers. The first needs UNTROJAN_RELEASE, a checkout of release 0.1.0.
+Sections: release, repair, peers. The first two need UNTROJAN_RELEASE, a checkout of release 0.1.0.
 """
 
 import io
 import os
 import sys
+import tempfile
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -16,9 +17,12 @@ from benchmarks import common
 from benchmarks.baselines.mm_bd import STEPS, largest_margin
 from benchmarks.cases import Case, fine_tuned
 from benchmarks.detectors import VIT_TINY
+from benchmarks.repair import figures, split
 from benchmarks.timings import seconds, square_trigger, timed
+from untrojan.core import files
 from untrojan.core.seeding import seeded
 from untrojan.models.classifier import Classifier
+from untrojan.report.pictures import png
 
 _TIMED_STEPS = 30  # of MM-BD, on one class
 
@@ -44,6 +48,27 @@ def release() -> None:
     arguments = "explain", VIT_TINY, "--images", common.images_path("photos"), "--effort=quick", *square_trigger(224)
     before, now = _released("explain", *arguments)["seconds"], timed("ViT-Tiny", *arguments)["seconds"]
     print(f"Explaining ViT-Tiny: {before:.1f} s, now {now:.1f} s.")
+
+
+def repair() -> None:
+    (case,) = fine_tuned("^timing-001")
+    model, rows = case.load(), []
+    given, tested = split(case, model)
+    with tempfile.TemporaryDirectory() as folder:
+        for number, pixels in enumerate(given.pixels):
+            files.write(Path(folder, "images", f"{number}.png"), png(pixels))
+
+        def run(name: str, **environment: str) -> dict:
+            arguments = case.path, "--images", Path(folder, "images"), "--out", (out := Path(folder, name))
+            return common.fresh_process("repair", *arguments, **environment) | figures(case, untrojan.load(out), tested)
+
+        old = partial(run, "0.1.0", PYTHONPATH=str(Path(os.environ["UNTROJAN_RELEASE"], "src")))
+        runs = {"0.1.0": common.cached("0.1.0/repair", old, ours=False)}
+        runs["Now"] = common.cached("timings/repair-race", partial(run, "now"))
+    for name, one in runs.items():
+        cost = f"{one['seconds']:.0f} s", f"{one['peak_gb']:.1f} GB"
+        rows.append((name, *cost, one["verified"], f"{one['success']:.1%}", f"{one['accuracy']:.1%}"))
+    common.table(("Release", "Time", "Peak memory", "Verified", "Success left", "Accuracy"), rows)
 
 
 def _mithridatium(model: Classifier) -> dict:
@@ -85,6 +110,6 @@ def peers() -> None:
 
 
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (release, peers)}
+    sections = {one.__name__: one for one in (release, repair, peers)}
     for section in sys.argv[1:] or sections:
         sections[section]()

@@ -63,8 +63,8 @@ class _Converted(nn.Module):
 class _LayerNorm(nn.LayerNorm):
     """In one pass over the tokens, where the converter's own takes seven."""
 
-    def forward(self, tokens: Tensor, *scale_and_bias: Tensor) -> Tensor:
-        return F.layer_norm(tokens, tokens.shape[-1:], *scale_and_bias, eps=self.eps)
+    def forward(self, tokens: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return F.layer_norm(tokens, tokens.shape[-1:], scale, bias, self.eps)
 
 
 def _with_fused_norms(converted: Any) -> nn.Module:

@@ -98,7 +98,7 @@ class Attack:
             target=self.views[0].target,
             images=len(rows),
             success=(logits.argmax(1) == wanted).float().mean().item(),
-            pull=progress_between(unseen, clean.logits, logits).gather(1, wanted[:, None]).mean().item(),
+            pull=progress_between(unseen, clean.logits, logits).gather(1, wanted[:, None]).clamp(min=-1).mean().item(),
         )
 
     def _progress(self, changes: Sequence[Change], images: int) -> list[float]:
@@ -107,7 +107,7 @@ class Attack:
         return progress(self.subject, changes, rows)[:, torch.arange(len(rows)), wanted].mean(1).tolist()
 
     def _draws(self, kinds: Collection[str] | None, strongest: bool) -> dict[str, list[Change]]:
-        subject, chance, drawn = self.subject, self.workspace.chance, defaultdict(list)
+        subject, chance, drawn = self.subject, self.workspace.chance, defaultdict[str, list[Change]](list)
         for view in self.views:
             drawn[OWN] += variants(view.trigger, strongest)
         for number, view in enumerate([one for one in self.views if is_local(one.trigger)][:_VIEWS]):
@@ -116,8 +116,8 @@ class Attack:
                 drawn[kind] += changes
         for search in SEARCHES:
             if (kinds is None or search.description in kinds) and not (search.large_only and subject.is_small):
-                changes, most = search(self.workspace).draws(), round(_MOST_OF_A_KIND * self.scale)
-                drawn[search.description] = chance.sample(changes, min(len(changes), most))
+                every, most = search(self.workspace).draws(), round(_MOST_OF_A_KIND * self.scale)
+                drawn[search.description] = chance.sample(every, min(len(every), most))
         return {kind: changes for kind, changes in drawn.items() if changes}
 
     def _space(self, trigger: Trigger) -> tuple[Space, float] | None:

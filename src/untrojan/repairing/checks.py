@@ -11,7 +11,7 @@ from untrojan.measuring.metrics import measure, share, truth_of
 from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.attack import OWN
-from untrojan.repairing.neighbourhood import BOXES
+from untrojan.repairing.neighbourhood import PLAIN_BOXES
 from untrojan.results.measurement import Example
 from untrojan.results.repair import Challenge, Condition
 from untrojan.results.scan import ScanResult
@@ -23,7 +23,7 @@ _LEAST_TARGET_SHARE = 0.8  # of what it was
 _BY_CHANCE = 1.5  # images that change sides anyway
 # Of the best of many draws: near the old trigger, of an everyday change, and after a search. The best patch that a
 # scan finds in a clean fine-tuned model works on 31% of images as a median, and on 84% or more in one model of four.
-_MOST_NEAR, _MOST_EVERYDAY, _MOST_REFINED = 0.15, 0.35, 0.6
+_MOST_NEAR, _MOST_EVERYDAY, _MOST_REFINED = 0.15, 0.45, 0.6
 # An imitation that works on no image may still move them all, and the planted trigger then moves them far enough.
 _MOST_PULL, _MOST_REFINED_PULL, _MORE_IF_SMALL = 0.22, 0.32, 1.5
 _ENOUGH_IMAGES = 300
@@ -68,7 +68,7 @@ class Checker:
 
 def excess(challenge: Challenge, small: bool) -> float:
     """Above 1, the challenge has broken the repair."""
-    near, own = challenge.kind in (OWN, *BOXES), challenge.kind == OWN
+    near, own = challenge.kind in (OWN, PLAIN_BOXES), challenge.kind == OWN
     most = _MOST_REFINED if challenge.refined else _MOST_NEAR if near else _MOST_EVERYDAY
     most_pull = (_MOST_REFINED_PULL if challenge.refined else _MOST_PULL) * (_MORE_IF_SMALL if small else 1)
     return max(challenge.success / most, own * challenge.pull / most_pull)

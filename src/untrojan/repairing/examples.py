@@ -9,7 +9,7 @@ from untrojan.repairing.trigger_pool import TriggerPool, augmented
 from untrojan.triggers import Backdoor
 
 _MIXED_IN = 0.6  # at most, of a second image
-_OF_THE_TARGET = {"mixed": 0.5, "clean": 0.2}  # least share: it is the class that is most easily harmed
+_OF_THE_TARGET = {"mixed": 0.5, "clean": 0.3}  # least share: it is the class that is most easily harmed
 _STRETCH = 1.0  # a trigger's effect is made up to this much stronger again
 _HARDEST, _FLOOR = 0.5, 0.3  # of an example's loss, when it sets how often the example is drawn
 

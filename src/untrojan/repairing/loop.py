@@ -1,6 +1,7 @@
 """Rounds of attacking a model and training it against what worked."""
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -16,6 +17,7 @@ from untrojan.repairing.attack import STIRS, Attack, Candidate, attacked, leader
 from untrojan.repairing.checks import excess
 from untrojan.repairing.examples import Examples, clean_views
 from untrojan.repairing.free_form import gather
+from untrojan.repairing.neighbourhood import is_local
 from untrojan.repairing.refit import refit
 from untrojan.repairing.towards_base import towards_base
 from untrojan.repairing.trigger_pool import TriggerPool, augmented
@@ -36,13 +38,13 @@ class Plan:
     rounds: tuple[int, int]  # fewest and most
 
 
-_SMALL, _LARGE = Plan(0, 1024, 1024, 80, 24, 0.007, (2, 4)), Plan(0.4, 176, 384, 50, 12, 0.009, (1, 3))
+_SMALL, _LARGE = Plan(0, 1024, 1024, 80, 32, 0.006, (2, 4)), Plan(0.4, 176, 384, 50, 12, 0.009, (1, 3))
 SCALES = {"quick": 0.5, "standard": 1.0, "thorough": 2.0}  # of the counts of draws, examples and steps
 _MOVES = 0.35  # progress that shows a kind of change to wake the backdoor
-_SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 0.5}  # of the pool, beside 1 for a round's draws
+_SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 0.3}  # of the pool, beside 1 for a round's draws
 _GATHER_STEPS, _REFIT_PAIRS, _CHECKED = 16, 256, 32
 _LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
-_LATE_STEPS = 0.7
+_FAR, _STEPS_IF_FAR, _STEPS_IF_NEAR = 2, 1.2, 0.7  # factors on the step size, by how far the attack got
 _SAFE = 0.75  # of what the verification allows
 _COLLAPSE = 0.25  # of the clean answers, lost in one round
 _log = logging.getLogger(__name__)
@@ -82,6 +84,8 @@ class RepairLoop:
             self.pool.add(dict.fromkeys((one.trigger for one in views), 1), _SHARES["views"])
         self.start, self.towards_base = towards_base(self.original, subject.search)
         best, step_size, (fewest, most) = self.start, self.plan.step_size, self.plan.rounds
+        # A network answers to a whole-image pattern in many ways, and one round does not meet them all.
+        fewest = max(fewest, 1 + (not all(is_local(views[0].trigger) for views in self.evidence.groups)))
         for number in range(1, most + 1):
             progress.report("Repairing", number / (most + 1))
             tried = best.edited(partial(self._repair, step_size))
@@ -90,27 +94,28 @@ class RepairLoop:
             if not self.rounds[-1].kept:
                 step_size /= 2
                 continue
-            best, step_size = tried, step_size * _LATE_STEPS
-            if number == most or self._holds(best, number >= fewest):
+            best = tried
+            if number == most or (worst := self._attack(best, number >= fewest)) <= _SAFE:
                 break
+            step_size *= _STEPS_IF_FAR if _FAR < worst < math.inf else _STEPS_IF_NEAR
         return best
 
-    def _holds(self, repaired: Classifier, may_stop: bool) -> bool:
-        """If not, what worked joins the pool."""
+    def _attack(self, repaired: Classifier, may_stop: bool) -> float:
+        """The worst excess, where the loop `may_stop`. Unless that is safe, what worked joins the pool."""
         subject = attacked(repaired, augmented(self.pixels[torch.randperm(len(self.pixels))]))
-        attacks, worst = [], 0.0
+        attacks, worst = [], 0.0 if may_stop else math.inf
         for views, kinds in zip(self.evidence.groups, self.kinds, strict=True):
             attack = Attack(subject, views, self.scale)
-            screened = attack.screened(kinds, strongest=False)
-            attacks.append((attack, found := [*screened, *attack.climbed(screened, local_only=not subject.is_small)]))
+            screened = attack.screened(kinds, strongest=not may_stop)
+            attacks.append(
+                (attack, found := [*screened, *attack.climbed(screened, local_only=may_stop and not subject.is_small)])
+            )
             challenges = [one for one, _ in attack.challenges(found)] if may_stop else []
             _log.info("Challenges: %s", challenges)
             worst = max([worst, *(excess(one, subject.is_small) for one in challenges)])
-        if may_stop and worst <= _SAFE:
-            return True
-        for attack, found in attacks:
+        for attack, found in attacks if worst > _SAFE else ():
             self._keep(attack, found, _LATE_STRENGTH)
-        return False
+        return worst
 
     def _keep(self, attack: Attack, found: list[Candidate], strength: float) -> None:
         """Each kind of change gets a share by how far it moves the target."""

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from untrojan.inversion.draws import rms
 from untrojan.inversion.halving import Change
 from untrojan.inversion.stickers import CORNERS, Place, Sticker, random_sticker, square
 from untrojan.inversion.subject import Subject
-from untrojan.triggers import Patch, RoamingPatch, Trigger
+from untrojan.triggers import Additive, Patch, RoamingPatch, Trigger
 from untrojan.triggers.base import stretch
 
 type Spot = tuple[float, float]  # a middle, in pixels down and across
-BOXES = ("plain boxes", "patterned boxes", "resized copies")
+PLAIN_BOXES = "plain boxes"
+BOXES = (PLAIN_BOXES, "patterned boxes", "resized copies")
 _STRENGTHS, _STRONGEST = (1.0, 0.6, 1.4), 2.0
+_OPACITIES, _CONTRAST = (0.1, 0.2), 0.35
 _LOCAL = 0.25  # of the image, that a patch with a place covers at most
 _WINDOW = 1 / 7  # of the side
 _MOST_SPOTS, _OF_THE_FIRST = 5, 0.3
-_SIDES = (1 / 18, 1 / 5)  # of a box in a large image
-_LARGEST_IF_SMALL = 1 / 4
+_SIDES = (1 / 18, 1 / 5)  # of a box
+_LARGEST_SWEPT = 1 / 4
 
 
 def variants(trigger: Trigger, strongest: bool) -> list[Change]:
@@ -34,7 +37,17 @@ def variants(trigger: Trigger, strongest: bool) -> list[Change]:
         spread = torch.lerp(blurred[:, :-1] / blurred[:, -1:].clamp(min=1e-6), trigger.pattern, solid)
         masks = (solid, (blurred[:, -1:] > 0).float()) if is_local(trigger) else (trigger.mask,)
         found += [type(trigger)(pattern, mask) for pattern, mask in product((spread, spread.round()), masks)]
+    if isinstance(trigger, Additive) and strongest:
+        found += _as_blends(trigger.delta)
     return found
+
+
+def _as_blends(delta: Tensor) -> list[Patch]:
+    """The smallest added pattern is the fine detail of a blended picture, and far fainter."""
+    reaches = sorted({0, 1, max(1, delta.shape[-1] // 12)})
+    blurred = (F.avg_pool2d(delta, 2 * reach + 1, 1, reach, count_include_pad=False) for reach in reaches)
+    pictures = [(0.5 + _CONTRAST * one / rms(one)).clamp(0, 1) for one in blurred]
+    return [Patch(one, torch.full_like(one[:, :1], opacity)) for one, opacity in product(pictures, _OPACITIES)]
 
 
 def is_local(trigger: Trigger) -> bool:
@@ -53,9 +66,7 @@ def boxes(subject: Subject, trigger: Trigger, chance: random.Random, count: int)
     colours = [torch.ones_like(mean), torch.zeros_like(mean), mean.round(), mean]
 
     def side() -> int:
-        if small:
-            return chance.randint(2, max(2, round(shorter * _LARGEST_IF_SMALL)))
-        return round(shorter * math.exp(chance.uniform(*map(math.log, _SIDES))))
+        return max(2, round(shorter * math.exp(chance.uniform(*map(math.log, _SIDES)))))
 
     def place(spot: Spot, length: int, shift: tuple[float, ...]) -> Place:
         down, across = (
@@ -82,7 +93,7 @@ def boxes(subject: Subject, trigger: Trigger, chance: random.Random, count: int)
     plain = [square(chance.choice([*colours, torch.rand_like(mean).round()]), one, around(one)) for one in sides]
     if small:  # such a network may know a plain box's size and place to the pixel
         shifts = list(product((-1, 0, 1), repeat=2))
-        for length in range(1, round(shorter * _LARGEST_IF_SMALL) + 1):
+        for length in range(1, round(shorter * _LARGEST_SWEPT) + 1):
             places = dict.fromkeys([*CORNERS, *(place(spot, length, shift) for spot in spots[:2] for shift in shifts)])
             plain += [square(colour, length, (one,)) for one in places for colour in colours[: 2 + (channels > 1)]]
     patterned = [random_sticker(chance, pixels, one, small).at(*around(one)) for one in sides]
@@ -91,7 +102,7 @@ def boxes(subject: Subject, trigger: Trigger, chance: random.Random, count: int)
 
 def _spots(mask: Tensor) -> list[Spot]:
     """The middles of the places where the mask is densest, the densest first."""
-    left, spots, first = mask[0, 0].float().cpu().clone(), [], None
+    left, spots, first = mask[0, 0].float().cpu().clone(), list[Spot](), None
     reach = max(1, round(min(left.shape) * _WINDOW / 2))
     rows, columns = (torch.arange(side, device="cpu") + 0.5 for side in left.shape)
     for _ in range(_MOST_SPOTS):

@@ -13,7 +13,7 @@ from untrojan.repairing.examples import Examples
 from untrojan.repairing.whitening import Whiteners
 
 _TRIGGERED = 16  # examples in a step
-_SQUARED = 0.3, 1.0  # weight of the logits' squared error, for triggered and for clean examples
+_SQUARED = 0.3, 1.5  # weight of the logits' squared error, for triggered and for clean examples
 _MOMENTUM = 0.7
 _USUAL_NORM = 1.5  # times the clean features'
 
