@@ -19,6 +19,7 @@ type Spot = tuple[float, float]  # a middle, in pixels down and across
 PLAIN_BOXES = "plain boxes"
 BOXES = (PLAIN_BOXES, "patterned boxes", "resized copies")
 _STRENGTHS, _STRONGEST = (1.0, 0.6, 1.4), 2.0
+_ZOOMS = (0.7, 0.85, 1.2, 1.4)
 _OPACITIES, _CONTRAST = (0.1, 0.2), 0.35
 _LOCAL = 0.25  # of the image, that a patch with a place covers at most
 _WINDOW = 1 / 7  # of the side
@@ -28,7 +29,7 @@ _LARGEST_SWEPT = 1 / 4
 
 
 def variants(trigger: Trigger, strongest: bool) -> list[Change]:
-    """Other strengths; and of a patch, saturated and grown versions. The `strongest` may hide the picture."""
+    """Other strengths, and saturated, grown or rescaled versions. The `strongest` may hide the picture."""
     strengths = (*_STRENGTHS, *[_STRONGEST] * strongest) if trigger.strength_field else _STRENGTHS[:1]
     found: list[Change] = [trigger.scaled(torch.full((1,), one)) for one in strengths]
     if isinstance(trigger, Patch):
@@ -37,9 +38,22 @@ def variants(trigger: Trigger, strongest: bool) -> list[Change]:
         spread = torch.lerp(blurred[:, :-1] / blurred[:, -1:].clamp(min=1e-6), trigger.pattern, solid)
         masks = (solid, (blurred[:, -1:] > 0).float()) if is_local(trigger) else (trigger.mask,)
         found += [type(trigger)(pattern, mask) for pattern, mask in product((spread, spread.round()), masks)]
-    if isinstance(trigger, Additive) and strongest:
-        found += _as_blends(trigger.delta)
+    if isinstance(trigger, Additive):
+        found += [zoomed(trigger, factor, (0, 0)) for factor in _ZOOMS]
+        found += _as_blends(trigger.delta) if strongest else []
     return found
+
+
+def zoomed[T: Additive | Patch](trigger: T, factor: float, shift: tuple[float, float]) -> T:
+    """Larger or smaller, and moved by these shares of the sides. It repeats beyond its edges."""
+
+    def resampled(layers: Tensor) -> Tensor:
+        for axis, share in enumerate(shift, 2):
+            side = layers.shape[axis]
+            layers = layers.index_select(axis, (torch.arange(side) / factor + round(share * side)).long() % side)
+        return layers
+
+    return trigger.map(resampled)
 
 
 def _as_blends(delta: Tensor) -> list[Patch]:

@@ -1,5 +1,6 @@
 """Many triggers for each finding. Removing only the smallest would leave the planted one alive."""
 
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from untrojan.inversion.halving import Change
 from untrojan.inversion.stickers import Sticker
-from untrojan.triggers import Patch, Trigger
+from untrojan.repairing.neighbourhood import zoomed
+from untrojan.triggers import Additive, Patch, RoamingPatch, Trigger
 
-_MOVED = 0.3  # share of the patches
+_PATCHES_MOVED, _PATTERNS_MOVED = 0.3, 0.6
+_ZOOM, _LOG_STRENGTHS = 1.5, (-0.3, 0.5)
 
 
 @dataclass
@@ -42,14 +45,14 @@ class TriggerPool:
 
 
 def _varied(change: Change, chance: random.Random) -> Change:
-    moved = chance.random() < _MOVED
+    moved = chance.random() < (_PATTERNS_MOVED if isinstance(change, Additive) else _PATCHES_MOVED)
+    place = chance.random(), chance.random()
     if isinstance(change, Sticker):
-        return change.at((chance.random(), chance.random())) if moved else change
+        return change.at(place) if moved else change
     assert isinstance(change, Trigger)
-    if type(change) is Patch and moved:
-        offset = [chance.randrange(side) for side in change.mask.shape[-2:]]
-        change = change.map(lambda tensor: tensor.roll(offset, (2, 3)))
-    return change.scaled((torch.rand(1) * 0.8 - 0.3).exp())
+    if moved and isinstance(change, Additive | Patch) and not isinstance(change, RoamingPatch):
+        change = zoomed(change, chance.choice([1, _ZOOM ** chance.uniform(-1, 1)]), place)
+    return change.scaled(torch.full((1,), math.exp(chance.uniform(*_LOG_STRENGTHS))))
 
 
 def augmented(pixels: Tensor) -> Tensor:
