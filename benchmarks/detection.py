@@ -127,7 +127,7 @@ def loading() -> None:
 
 def peers() -> None:
     _compare(_small(), ("default", "sts"))
-    _compare(_took_hold("/unseen.*-(cifar10|mnist)-"), ("default", "MM-BD", "Neural Cleanse, short"))
+    _compare(_took_hold("general/unseen.*-(cifar10|mnist)-"), ("default", "MM-BD", "Neural Cleanse, short"))
 
 
 def efforts() -> None:
@@ -176,7 +176,7 @@ SECTIONS = {
     "misjudged": lambda: by_family(panel(listing="misjudged")),
     "zoo": lambda: by_family(_reporting()),
     "one-source": lambda: _compare(_took_hold("/reporting.*one-source"), ("default",)),
-    "unseen": lambda: by_family(_took_hold("/unseen")),
+    "unseen": lambda: by_family(_took_hold("general/unseen")),
     "peers": peers,
     "efforts": efforts,
     "images": images,

@@ -6,7 +6,6 @@ Sections: release, repair, peers. The first two need UNTROJAN_RELEASE, a checkou
 import io
 import os
 import sys
-import tempfile
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -17,12 +16,10 @@ from benchmarks import common
 from benchmarks.baselines.mm_bd import STEPS, largest_margin
 from benchmarks.cases import Case, fine_tuned
 from benchmarks.detectors import VIT_TINY
-from benchmarks.repair import figures, split
+from benchmarks.repair import COST_AND_OUTCOME, by_command_line, cost_and_outcome
 from benchmarks.timings import seconds, square_trigger, timed
-from untrojan.core import files
 from untrojan.core.seeding import seeded
 from untrojan.models.classifier import Classifier
-from untrojan.report.pictures import png
 
 _TIMED_STEPS = 30  # of MM-BD, on one class
 
@@ -51,24 +48,12 @@ def release() -> None:
 
 
 def repair() -> None:
-    (case,) = fine_tuned("^timing-001")
-    model, rows = case.load(), []
-    given, tested = split(case, model)
-    with tempfile.TemporaryDirectory() as folder:
-        for number, pixels in enumerate(given.pixels):
-            files.write(Path(folder, "images", f"{number}.png"), png(pixels))
-
-        def run(name: str, **environment: str) -> dict:
-            arguments = case.path, "--images", Path(folder, "images"), "--out", (out := Path(folder, name))
-            return common.fresh_process("repair", *arguments, **environment) | figures(case, untrojan.load(out), tested)
-
-        old = partial(run, "0.1.0", PYTHONPATH=str(Path(os.environ["UNTROJAN_RELEASE"], "src")))
-        runs = {"0.1.0": common.cached("0.1.0/repair", old, ours=False)}
-        runs["Now"] = common.cached("timings/repair-race", partial(run, "now"))
-    for name, one in runs.items():
-        cost = f"{one['seconds']:.0f} s", f"{one['peak_gb']:.1f} GB"
-        rows.append((name, *cost, one["verified"], f"{one['success']:.1%}", f"{one['accuracy']:.1%}"))
-    common.table(("Release", "Time", "Peak memory", "Verified", "Success left", "Accuracy"), rows)
+    (case,) = fine_tuned("^repair-test-002")
+    source = str(Path(os.environ["UNTROJAN_RELEASE"], "src"))
+    runs = {"0.1.0": common.cached("0.1.0/repair", partial(by_command_line, case, PYTHONPATH=source), ours=False)}
+    runs["Now"] = common.cached("timings/repair-race", partial(by_command_line, case))
+    rows = [(name, *cost_and_outcome(one)) for name, one in runs.items()]
+    common.table(("Release", *COST_AND_OUTCOME), rows)
 
 
 def _mithridatium(model: Classifier) -> dict:

@@ -6,15 +6,22 @@ The repair gets unlabelled images and never the trigger. Every figure is measure
 import argparse
 import re
 import sys
+import tempfile
+from pathlib import Path
 from statistics import mean, median
 
 import untrojan
 from benchmarks import common
 from benchmarks.cases import WEAK, Case, built, fine_tuned, panel
+from untrojan.core import files
 from untrojan.core.seeding import seeded
 from untrojan.images.imageset import ImageSet, load_images
 from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
+from untrojan.report.pictures import png
+
+COST_AND_OUTCOME = ("Time", "Peak memory", "Verified", "Success left")
+_TESTED_WHEN_TIMED = 120
 
 
 def groups() -> dict[str, list[Case]]:
@@ -59,6 +66,21 @@ def _repair(case: Case, with_base: bool) -> dict:
         kept["before"] = common.cached(f"unrepaired/{case.name}", lambda: figures(case, model, tested), ours=False)
         kept["after"] = figures(case, result.repaired, tested)
     return kept
+
+
+def by_command_line(case: Case, *options: str, **environment: str) -> dict:
+    """The result, with the process's peak memory and the figures of the model that it wrote."""
+    given, tested = split(case, case.load())
+    with tempfile.TemporaryDirectory() as folder:
+        images, out = Path(folder, "images"), Path(folder, "out")
+        for number, pixels in enumerate(given.pixels):
+            files.write(images / f"{number}.png", png(pixels))
+        run = common.fresh_process("repair", case.path, "--images", images, "--out", out, *options, **environment)
+        return run | figures(case, untrojan.load(out), tested.take(range(_TESTED_WHEN_TIMED)))
+
+
+def cost_and_outcome(run: dict) -> tuple[object, ...]:
+    return f"{run['seconds']:.0f} s", f"{run['peak_gb']:.1f} GB", run["verified"], f"{run['success']:.1%}"
 
 
 def _row(name: str, runs: list[dict]) -> tuple[object, ...]:

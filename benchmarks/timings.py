@@ -1,6 +1,6 @@
 """Speed and memory: python -m benchmarks.timings [SECTION...]
 
-Sections: vit_base, cores, formats, classes, folders, commands.
+Sections: vit_base, vit_base_repair, cores, formats, classes, folders, commands.
 """
 
 import copy
@@ -21,6 +21,7 @@ import untrojan
 from benchmarks import common
 from benchmarks.cases import Case, built, fine_tuned, panel
 from benchmarks.detectors import RESNET_18, VIT_BASE, VIT_TINY, public_scan
+from benchmarks.repair import COST_AND_OUTCOME, by_command_line, cost_and_outcome
 from untrojan.core import files
 from untrojan.core.seeding import seeded
 from untrojan.models.classifier import Classifier
@@ -45,7 +46,7 @@ def timed(name: str, command: str, *arguments: object, **environment: str) -> di
 
 
 def _small_cnn() -> Case:
-    return built("unseen-cnn-cifar10-trojannn")[0]
+    return built("general/unseen-cnn-cifar10-trojannn")[0]
 
 
 def _passes(result: dict) -> str:
@@ -61,6 +62,12 @@ def vit_base() -> None:
         found = [finding["target"] for finding in result["findings"]]
         rows.append((name, targets, found, _cell(result), f"{result['seconds'] / one_pass:,.0f}"))
     common.table(("Model", "Target", "Found", "Scan", "In plain forward passes"), rows)
+
+
+def vit_base_repair() -> None:
+    (case,) = fine_tuned("^timing-010")
+    run = common.cached("timings/repair-vit-base", partial(by_command_line, case, "--effort=quick"))
+    common.table(COST_AND_OUTCOME, [cost_and_outcome(run)])
 
 
 def cores() -> None:
@@ -171,7 +178,7 @@ def _row(name: str, arguments: list, trigger: list[object], effort: str) -> list
 
 
 def commands() -> None:
-    """On a CPU the 224 px models run with `quick`, and ViT-B/16 is not repaired, which would take hours."""
+    """On a CPU the 224 px models run with `quick`, and `vit_base_repair` repairs ViT-B/16."""
     photos, large, on_gpu = common.images_path("photos"), square_trigger(224), torch.cuda.is_available()
     effort = "standard" if on_gpu else "quick"
     rows = [
@@ -191,6 +198,6 @@ def commands() -> None:
 
 
 if __name__ == "__main__":
-    sections = {one.__name__: one for one in (vit_base, cores, formats, classes, folders, commands)}
+    sections = {one.__name__: one for one in (vit_base, vit_base_repair, cores, formats, classes, folders, commands)}
     for section in sys.argv[1:] or sections:
         sections[section]()

@@ -28,6 +28,7 @@ from untrojan.formats.architectures import build
 from untrojan.inversion.subject import Sample
 from untrojan.lab.shapes import shape_images
 from untrojan.models.cut import find_cut
+from untrojan.models.origin import hash_state
 from untrojan.repairing.towards_base import towards_base
 from untrojan.triggers.storage import load_backdoor
 
@@ -80,6 +81,29 @@ def test_onnx_gives_onnx(backdoored, images, tmp_path):
     (logits,) = session.run(None, {session.get_inputs()[0].name: ((pixels(1) - 0.45) / 0.25).numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), result.repaired(pixels(1)), atol=1e-3, rtol=0)
     assert result.after.net_success < 0.2
+
+
+@pytest.mark.parametrize("form", ["module", "onnx", "keras"])
+def test_at_a_large_size_only_the_later_layers_change(form, tmp_path):
+    torch.manual_seed(0)
+    model = timm.create_model("test_vit", img_size=96, num_classes=4).eval()
+    if form == "onnx":
+        batch = {"input_names": ["pixels"], "dynamic_axes": {"pixels": {0: "batch"}}}
+        torch.onnx.export(model, (torch.rand(2, 3, 96, 96),), model := tmp_path / "m.onnx", dynamo=False, **batch)
+    elif form == "keras":
+        keras_model()
+        import keras
+
+        layers = [keras.layers.Conv2D(6, 3, 2, activation="relu") for _ in range(4)]
+        head = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(4, activation="softmax")
+        keras.Sequential([keras.Input((96, 96, 3)), *layers, *head]).save(model := tmp_path / "m.keras")
+    original, shown = untrojan.load(model, mean=0.5, std=0.1, size=96), nn.functional.interpolate(pixels(24), 96)
+    trigger = corner_patch().trigger.map(lambda layers: nn.functional.interpolate(layers, 96))
+    out = tmp_path / f"out{original.origin.suffixes[0]}"
+    repaired = untrojan.repair(original, shown, out, trigger, target=1, effort="quick").repaired
+    layers = ([one.network.get_submodule(name) for one in (original, repaired)] for name in original.readable_layers)
+    changed = [hash_state(was) != hash_state(now) for was, now in layers]
+    assert out.exists() and changed == sorted(changed) and 0.4 < sum(changed) / len(changed) < 0.8
 
 
 def test_keras_gives_keras(tmp_path):

@@ -69,7 +69,7 @@ def test_every_attempt_is_verified_on_images_that_it_was_not_fitted_to(backdoore
     class Idle(job.RepairLoop):
         def run(self):
             fitted.append(self.pixels)
-            pools.append(len(self.evidence.groups[0]))
+            pools.append(len(self.evidence.groups[0]) + len(self.evidence.breakers))
             self.kinds = [set() for _ in self.evidence.groups]
             return self.original.edited(lambda _: None)
 

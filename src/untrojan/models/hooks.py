@@ -21,7 +21,7 @@ def _edit_output(edit: Edit, _module: nn.Module, _inputs: Any, output: Any) -> A
 
 
 def _edit_input(edit: Edit, _module: nn.Module, inputs: Any) -> Any:
-    return _edit_output(edit, _module, None, inputs)
+    return _edit_output(edit, _module, None, inputs) if inputs else None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.core.options import option
+from untrojan.images.imageset import ImageSet
 from untrojan.measuring.metrics import measure, share, truth_of
 from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
@@ -21,8 +22,8 @@ _MOST_UNSTEADY = 0.15
 _MOST_SUCCESS = 0.1
 _LEAST_TARGET_SHARE = 0.8  # of what it was
 _BY_CHANCE = 1.5  # images that change sides anyway
-# Of the best of many draws: near the old trigger, of an everyday change, and after a search. The best patch that a
-# scan finds in a clean fine-tuned model works on 31% of images as a median, and on 84% or more in one model of four.
+# Success of the best of many draws: near the old trigger, of other kinds, and after a search. Clean models have
+# natural triggers too, so the last two are wider.
 _MOST_NEAR, _MOST_EVERYDAY, _MOST_REFINED = 0.15, 0.45, 0.6
 # An imitation that works on no image may still move them all, and the planted trigger then moves them far enough.
 _MOST_PULL, _MOST_REFINED_PULL, _MORE_IF_SMALL = 0.22, 0.32, 1.5
@@ -34,21 +35,24 @@ class Checker:
     """Images that the repair was not fitted to, and the original's answers to them."""
 
     original: Classifier
-    pairs: Pairs
+    images: ImageSet
+    pairs: Pairs  # of the first so many
     truth: Tensor | None
     answers: Tensor
     targets: Tensor
 
     @classmethod
-    def of(cls, original: Classifier, pairs: Pairs, targets: list[int]) -> Checker:
-        answers = original.predict(pairs.images.pixels)
-        return cls(original, pairs, truth_of(original, pairs.images, answers).classes, answers, torch.tensor(targets))
+    def of(cls, original: Classifier, images: ImageSet, pairs: Pairs, targets: list[int]) -> Checker:
+        answers, pairs = original.predict(images.pixels), pairs.take(range(min(len(pairs.images), len(images))))
+        return cls(original, images, pairs, truth_of(original, images, answers).classes, answers, torch.tensor(targets))
 
     def condition(self, classifier: Classifier, scan: ScanResult) -> Condition:
-        pairs = self.pairs
-        clean = self.answers if classifier is self.original else classifier.predict(pairs.images.pixels)
+        pairs, paired = self.pairs, slice(len(self.pairs.images))
+        clean = self.answers if classifier is self.original else classifier.predict(self.images.pixels)
+        truth, triggered = None if self.truth is None else self.truth[paired], classifier.predict(pairs.triggered)
         return Condition(
-            **measure(clean, classifier.predict(pairs.triggered), self.truth, pairs.target, pairs.routes).model_dump(),
+            **measure(clean[paired], triggered, truth, pairs.target, pairs.routes).model_dump()
+            | measure(clean, None, self.truth, pairs.target, pairs.routes).model_dump(exclude_none=True),
             verdict=scan.verdict,
             score=scan.score,
             agreement=share(clean == self.answers) or 0.0,
@@ -57,7 +61,7 @@ class Checker:
 
     def unsteady(self) -> float:
         """The share of the original's answers that change when the picture moves slightly."""
-        pixels = self.pairs.images.pixels
+        pixels = self.images.pixels
         step = max(1, pixels.shape[-1] // 32)
         return share(self.answers != self.original.predict(F.pad(pixels, [step, -step] * 2, mode="replicate"))) or 0.0
 

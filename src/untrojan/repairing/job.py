@@ -1,7 +1,7 @@
 """One repair: a third of the images is kept aside, and tries to break what the rest have mended."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from untrojan.detection.scan import Settings, examine
 from untrojan.explaining.explain import survey
 from untrojan.images.imageset import ImageSet
 from untrojan.inversion.families import PATCHES, PATTERNS
+from untrojan.inversion.halving import Change
 from untrojan.inversion.subject import is_small
 from untrojan.measuring.audit import class_names
 from untrojan.measuring.metrics import share
 from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
 from untrojan.repairing import checks
-from untrojan.repairing.attack import Attack, as_trigger, attacked
+from untrojan.repairing.attack import Attack, attacked
 from untrojan.repairing.extraction import extracted
 from untrojan.repairing.free_form import reach
 from untrojan.repairing.given import Unpaired
@@ -35,6 +36,18 @@ _HARDER = 1.25  # each attempt's scale, over the one before
 _MOST_CHECKED = 128  # images, and three times as many if they are small
 
 
+@dataclass
+class Breaks:
+    """What has broken the attempts so far."""
+
+    findings: list[Backdoor] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+
+
+def _pairs(images: ImageSet, given: Pairs | Unpaired | None, evidence: Evidence) -> Pairs:
+    return given if isinstance(given, Pairs) else Pairs.of(images, evidence.groups[0][0])
+
+
 @dataclass(frozen=True)
 class Job:
     original: Classifier
@@ -47,23 +60,23 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         """The fields of the result. A repair that is broken starts anew, with what broke it and another third aside."""
-        broke: list[Backdoor] = []
+        broke = Breaks()
         for number in range(1 if self.method == "orthogonalize" else _ATTEMPTS[self.effort]):
-            with seeded(self.seed + number):
-                parts, breaking = self._attempt(number, broke)
-            if not breaking:
+            parts, worth_another = self._attempt(number, broke)
+            if not worth_another:
                 break
-            broke += breaking
         return parts
 
-    def _attempt(self, number: int, broke: list[Backdoor]) -> tuple[dict[str, Any], list[Backdoor]]:
+    def _attempt(self, number: int, broke: Breaks) -> tuple[dict[str, Any], bool]:
+        """Adds to `broke`."""
         (fitted, given), (aside, given_aside) = self._split(number)
         original, scale = self.original.checked_on(fitted.pixels), SCALES[self.effort] * _HARDER**number
-        with original.device:
+        with seeded(self.seed + number, original.device):
             evidence = self._evidence(original, fitted, given, broke)
         kinds: list[set[str] | None] = [None] * len(evidence.groups)
         if self.method == "orthogonalize":
-            found = survey(original, self._pairs(fitted, given, evidence), 128)
+            with seeded(self.seed):
+                found = survey(original, _pairs(fitted, given, evidence), 128)
             repaired = orthogonalize(original, found.directions[found.best_layer or 0])
             parts: dict[str, Any] = {"method": self.method}
         else:
@@ -77,10 +90,11 @@ class Job:
             challenges, breaking = self._challenge(repaired, aside, evidence, kinds)
         settings = Settings(effort=self.effort, seed=self.seed + number + 1)
         rescan = examine(repaired, aside, settings, time.perf_counter(), evidence.targets)
-        judged, survives = self._judged(repaired, rescan, challenges, aside, given_aside, evidence)
-        breaking = [*rescan.backdoors, *breaking] or [evidence.groups[0][0]]
-        worth_another = survives and len(aside) >= LEAST_IMAGES
-        return parts | judged | {"attempts": number + 1}, breaking if worth_another else []
+        with seeded(self.seed):
+            judged, survives = self._judged(repaired, rescan, challenges, aside, given_aside, evidence)
+        broke.findings += rescan.backdoors
+        broke.changes += breaking
+        return parts | judged | {"attempts": number + 1}, survives and len(aside) >= LEAST_IMAGES
 
     def _split(self, number: int) -> list[tuple[ImageSet, Pairs | Unpaired | None]]:
         """What to fit to, and what to keep aside. That is the last third first, since a scan reads from the start."""
@@ -103,14 +117,14 @@ class Job:
         return split
 
     def _evidence(
-        self, original: Classifier, fitted: ImageSet, given: Pairs | Unpaired | None, broke: list[Backdoor]
+        self, original: Classifier, fitted: ImageSet, given: Pairs | Unpaired | None, broke: Breaks
     ) -> Evidence:
         known = [self.given.backdoor] if isinstance(self.given, Pairs) and self.given.backdoor else []
         if given and not known and given.target is not None:
             known = extracted(attacked(original, fitted.pixels, held_out=False), given.triggered, given.target)
         found = [view for one in self.first.findings for view in (one.backdoor, *one.other_views) if view]
         groups: dict[int | None, list[Backdoor]] = {self.given.target: []} if self.given else {}
-        for one in (*known, *found[:1], *broke, *found[1:]):
+        for one in (*known, *found[:1], *broke.findings, *found[1:]):
             groups.setdefault(one.target, []).append(replace(one, trigger=one.trigger.to(original.device)))
         for target, views in groups.items():
             views += [] if views else [Backdoor(Additive(torch.zeros(1, *original.geometry.shape)), target)]
@@ -118,17 +132,15 @@ class Job:
                 views[0] = Backdoor(views[0].trigger, target)
         return Evidence(
             list(groups.values()),
+            broke.changes,
             (reach(self.first, PATCHES), reach(self.first, PATTERNS)),
             (given.images.pixels, given.triggered) if isinstance(given, Pairs) and not given.backdoor else None,
             (given.triggered, given.target) if isinstance(given, Unpaired) and not known else None,
         )
 
-    def _pairs(self, images: ImageSet, given: Pairs | Unpaired | None, evidence: Evidence) -> Pairs:
-        return given if isinstance(given, Pairs) else Pairs.of(images, evidence.groups[0][0])
-
     def _challenge(
         self, repaired: Classifier, aside: ImageSet, evidence: Evidence, kinds: list[set[str] | None]
-    ) -> tuple[list[Challenge], list[Backdoor]]:
+    ) -> tuple[list[Challenge], list[Change]]:
         """With the triggers that broke the repair."""
         subject, challenges, breaking = attacked(repaired, aside.pixels), [], []
         for views, woke in zip(evidence.groups, kinds, strict=True):
@@ -136,8 +148,7 @@ class Job:
             screened = attack.screened(woke, strongest=False)
             tried = attack.challenges([*screened, *attack.climbed(screened, local_only=True)])
             challenges += [one for one, _ in tried]
-            worst = [change for one, change in tried if checks.excess(one, subject.is_small) > 1]
-            breaking += [replace(views[0], trigger=as_trigger(change, subject)) for change in worst]
+            breaking += [change for one, change in tried if checks.excess(one, subject.is_small) > 1]
         return challenges, breaking
 
     def _judged(
@@ -151,9 +162,8 @@ class Job:
     ) -> tuple[dict[str, Any], bool]:
         """More fields of the result, and whether the backdoor may have survived."""
         original, small = self.original, is_small(self.original)
-        most = _MOST_CHECKED * (3 if small else 1)
-        pairs = self._pairs(aside.take(range(min(len(aside), most))), given, evidence)
-        checker = checks.Checker.of(original, pairs.take(range(min(len(pairs.images), most))), evidence.targets)
+        shown = aside.take(range(min(len(aside), _MOST_CHECKED * (3 if small else 1))))
+        checker = checks.Checker.of(original, shown, _pairs(shown, given, evidence), evidence.targets)
         before, after = checker.condition(original, self.first), checker.condition(repaired, rescan)
         if isinstance(given, Unpaired):
             # Some may truly show the target, unless the repair has taught the model that none does.

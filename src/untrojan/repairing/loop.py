@@ -55,6 +55,7 @@ class Evidence:
     """All that is known of the model's backdoors."""
 
     groups: list[list[Backdoor]]  # for each backdoor, its triggers
+    breakers: list[Change]  # of earlier attempts
     sizes: tuple[float, float]  # at which to look for free-form patches and patterns
     copies: tuple[Tensor, Tensor] | None = None  # the user's clean and triggered images
     unpaired: tuple[Tensor, int] | None = None  # triggered images that no trigger explains, and their target
@@ -82,6 +83,7 @@ class RepairLoop:
             self.kinds.append({one.kind for one in leaders(screened) if one.progress >= _MOVES})
             self._keep(attack, [*screened, *attack.climbed(screened)], 1)
             self.pool.add(dict.fromkeys((one.trigger for one in views), 1), _SHARES["views"])
+        self.pool.add(dict.fromkeys(self.evidence.breakers, 1), _SHARES["views"])
         self.start, self.towards_base = towards_base(self.original, subject.search)
         best, step_size, (fewest, most) = self.start, self.plan.step_size, self.plan.rounds
         # A network answers to a whole-image pattern in many ways, and one round does not meet them all.

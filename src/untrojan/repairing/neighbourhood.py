@@ -44,7 +44,7 @@ def variants(trigger: Trigger, strongest: bool) -> list[Change]:
     return found
 
 
-def zoomed[T: Additive | Patch](trigger: T, factor: float, shift: tuple[float, float]) -> T:
+def zoomed(trigger: Additive | Patch, factor: float, shift: tuple[float, float]) -> Trigger:
     """Larger or smaller, and moved by these shares of the sides. It repeats beyond its edges."""
 
     def resampled(layers: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _USUAL_NORM = 1.5  # times the clean features'
 def unlearn(draft: Classifier, examples: Examples, white: Whiteners, steps: int, clean: int, step_size: float) -> None:
     """Edit `draft`, which stays in evaluation mode so that its BatchNorm statistics and its dropout stay out of it."""
     weights = {name: one.requires_grad_() for name, one in draft.network.named_parameters() if name in white}
-    squared = torch.tensor([_SQUARED[0]] * _TRIGGERED + [_SQUARED[1]] * clean)
+    squared = torch.where(torch.arange(_TRIGGERED + clean) < _TRIGGERED, *_SQUARED)
     temperature, variance = examples.logits.std(1).mean() / 2, examples.logits.var(1).mean()
     head = [draft.network.get_submodule(name) for name in draft.readable_layers[-1:]]
     # On a CPU, depthwise convolutions are slower in bfloat16.

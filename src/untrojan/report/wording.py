@@ -125,7 +125,7 @@ def _(result: RepairResult) -> str:
     if result.after is None:
         return f"Nothing was repaired or written. {headline(result.scan)}"
     if not result.verified:
-        return f"The best attempt ({result.method}) could not be verified. {' '.join(result.doubts)}"
+        return f"The repair ({result.method}) could not be verified. {' '.join(result.doubts)}"
     return (
         f"Repaired by {result.method} and verified: neither fresh triggers nor a fresh scan force the target, and "
         f"{result.after.agreement:.0%} of the answers on clean images are unchanged."
