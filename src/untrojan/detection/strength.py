@@ -6,7 +6,7 @@ from torch import Tensor
 
 from untrojan.detection.controls import Probe
 from untrojan.inversion.subject import Sample, Subject, margins
-from untrojan.results.measurement import Hits
+from untrojan.results.measurement import WEAKEST_SHARE, Hits
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
 
@@ -14,7 +14,6 @@ _GLANCE, _CONTROLLED = 8, 12
 _IMAGES, _IMAGES_IF_SMALL = 24, 32
 _HOPELESS = 0.3  # success at a glance
 _WORKS = 0.6  # success below which nothing more is measured
-_WEAKEST_FIFTH = 0.2
 _OF_A_FAIR_SHARE = 0.4
 _LATER = ("middle", "late", "last")
 
@@ -35,7 +34,7 @@ class Strength:
         rows = rows[: len(triggered)]
         found = margins(triggered.logits, wanted[rows], wanted[rows]).nan_to_num(0, 0, 0)
         hits = Hits(hits=int((found > 0).sum()), images=len(found))
-        statistics = {"margin": (found.sort().values[int(_WEAKEST_FIFTH * len(found))] / subject.usual_margin).item()}
+        statistics = {"margin": (found.sort().values[int(WEAKEST_SHARE * len(found))] / subject.usual_margin).item()}
         return hits, statistics | (self._against_controls(backdoor, triggered, rows) if hits.rate >= _WORKS else {})
 
     def _triggered(self, backdoor: Backdoor, rows: Tensor) -> Sample:

@@ -6,6 +6,8 @@ from torch import Tensor
 from untrojan.results.base import Record
 from untrojan.triggers import Backdoor
 
+WEAKEST_SHARE = 0.2  # of the images, which fall short of a measurement's `margin`
+
 
 class Example(Record):
     """One held-out image, without and with a trigger."""

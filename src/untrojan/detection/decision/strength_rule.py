@@ -8,10 +8,9 @@ from typing import ClassVar, Literal
 
 from untrojan.detection.decision.rule import Rule
 from untrojan.results.base import Record
-from untrojan.results.measurement import Conditions, Measurement
+from untrojan.results.measurement import WEAKEST_SHARE, Conditions, Measurement
 
 _ENOUGH_IMAGES = 32
-_HELD = 0.8  # the share of images that a margin speaks for
 _LEAST_SHIFT, _MOST_SHIFT = 0.25, 8.0
 _NATURAL_CARRY = 0.6
 _USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large and arbitrary
@@ -108,7 +107,7 @@ class StrengthRule(Rule):
 
     def success_needed(self, measurement: Measurement, least: float) -> float:
         """The signs only support a trigger that works, and of many weak ones some work on a few images by luck."""
-        return least if measurement.statistics["margin"] >= self.threshold else max(least, _HELD)
+        return least if measurement.statistics["margin"] >= self.threshold else max(least, 1 - WEAKEST_SHARE)
 
     def describe(self, measurement: Measurement) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
