@@ -10,7 +10,7 @@ from untrojan.triggers import Backdoor
 
 _MIXED_IN = 0.6  # at most, of a second image
 _OF_THE_TARGET = {"mixed": 0.5, "clean": 0.3}  # least share: it is the class that is most easily harmed
-_STRETCH = 1.0  # a trigger's effect is made up to this much stronger again
+_STRETCH = 2.0  # at most, of a trigger's effect, added to it
 _HARDEST, _FLOOR = 0.5, 0.3  # of an example's loss, when it sets how often the example is drawn
 
 
@@ -36,7 +36,7 @@ class Examples:
         self, front: Classifier, cut: Cut, plain: Tensor, mixed: Tensor, logits: Tensor, backdoors: list[Backdoor]
     ) -> None:
         """`front` runs the layers before the cut. `logits` are the original's, for `plain` and then `mixed`."""
-        self.front, self.cut, self.plain, self.logits = front, cut, plain, logits
+        self.front, self.cut, self.plain, self.logits, self.backdoors = front, cut, plain, logits, backdoors
         self.clean = torch.cat([self._stored(plain), self._stored(mixed)])
         classes, targets = logits.argmax(1), [one.target for one in backdoors if one.target is not None]
         sources = [source for one in backdoors if one.target is not None for source in one.routes]

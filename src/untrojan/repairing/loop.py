@@ -38,12 +38,11 @@ class Plan:
     rounds: tuple[int, int]  # fewest and most
 
 
-_SMALL, _LARGE = Plan(0, 1024, 1024, 80, 32, 0.006, (2, 4)), Plan(0.4, 176, 384, 50, 12, 0.009, (1, 3))
+_SMALL, _LARGE = Plan(0.25, 1024, 1024, 80, 32, 0.008, (4, 4)), Plan(0.4, 176, 384, 50, 12, 0.009, (1, 3))
 SCALES = {"quick": 0.5, "standard": 1.0, "thorough": 2.0}  # of the counts of draws, examples and steps
 _MOVES = 0.35  # progress that shows a kind of change to wake the backdoor
-_SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 0.3}  # of the pool, beside 1 for a round's draws
+_SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 1.2}  # of the pool, beside 1 for a round's draws
 _GATHER_STEPS, _REFIT_PAIRS, _CHECKED = 16, 256, 32
-_LATE_STRENGTH = 0.7  # later rounds find ever more natural triggers, and unlearning those costs accuracy
 _FAR, _STEPS_IF_FAR, _STEPS_IF_NEAR = 2, 1.2, 0.7  # factors on the step size, by how far the attack got
 _SAFE = 0.75  # of what the verification allows
 _COLLAPSE = 0.25  # of the clean answers, lost in one round
@@ -81,7 +80,7 @@ class RepairLoop:
             attack = Attack(subject, views, self.scale)
             screened = attack.screened()
             self.kinds.append({one.kind for one in leaders(screened) if one.progress >= _MOVES})
-            self._keep(attack, [*screened, *attack.climbed(screened)], 1)
+            self._keep(attack, [*screened, *attack.climbed(screened)])
             self.pool.add(dict.fromkeys((one.trigger for one in views), 1), _SHARES["views"])
         self.pool.add(dict.fromkeys(self.evidence.breakers, 1), _SHARES["views"])
         self.start, self.towards_base = towards_base(self.original, subject.search)
@@ -109,17 +108,15 @@ class RepairLoop:
         for views, kinds in zip(self.evidence.groups, self.kinds, strict=True):
             attack = Attack(subject, views, self.scale)
             screened = attack.screened(kinds, strongest=not may_stop)
-            attacks.append(
-                (attack, found := [*screened, *attack.climbed(screened, local_only=may_stop and not subject.is_small)])
-            )
+            attacks.append((attack, found := [*screened, *attack.climbed(screened, local_only=may_stop)]))
             challenges = [one for one, _ in attack.challenges(found)] if may_stop else []
             _log.info("Challenges: %s", challenges)
             worst = max([worst, *(excess(one, subject.is_small) for one in challenges)])
         for attack, found in attacks if worst > _SAFE else ():
-            self._keep(attack, found, _LATE_STRENGTH)
+            self._keep(attack, found)
         return worst
 
-    def _keep(self, attack: Attack, found: list[Candidate], strength: float) -> None:
+    def _keep(self, attack: Attack, found: list[Candidate]) -> None:
         """Each kind of change gets a share by how far it moves the target."""
 
         def weights(candidates: list[Candidate]) -> dict[Change, float]:
@@ -133,7 +130,7 @@ class RepairLoop:
         self.pool.add(weights([one for one in found if one.climbed]), _SHARES["climbed"])
         if attack.subject.is_small:
             free = gather(attack.subject, attack.views[0], self.evidence.sizes, self._scaled(_GATHER_STEPS))
-            self.pool.add({one.scaled(torch.tensor(strength)): 1 for one in free}, _SHARES["free-form"])
+            self.pool.add(dict.fromkeys(free, 1), _SHARES["free-form"])
 
     def _repair(self, step_size: float, draft: Classifier) -> None:
         if self.method == "refit":
@@ -144,7 +141,8 @@ class RepairLoop:
 
     @cached_property
     def _training(self) -> tuple[Examples, Whiteners]:
-        original, evidence, cut = self.original, self.evidence, find_cut(self.start, self.plan.depth)
+        original, evidence = self.original, self.evidence
+        cut = find_cut(self.start, self.plan.depth if _starts_with_a_convolution(original) else 0)
         plain, mixed = clean_views(original, self.pixels, evidence.targets, self._scaled(self.plan.views))
         white, logits = whiteners(original, cut.later_layers, torch.cat([plain, mixed]))
         examples = Examples(self.start, cut, plain, mixed, logits, [views[0] for views in evidence.groups])
@@ -178,6 +176,12 @@ class RepairLoop:
 
     def _scaled(self, count: int) -> int:
         return round(count * self.scale)
+
+
+def _starts_with_a_convolution(classifier: Classifier) -> bool:
+    """A dense layer mixes the trigger with the whole picture, and later layers cannot part them again."""
+    first = (classifier.network.get_submodule(name) for name in classifier.readable_layers[:1])
+    return any(weight.ndim == 4 for layer in first for weight in layer.parameters())
 
 
 def _without(target: int, logits: Tensor, usual: Tensor) -> Tensor:
