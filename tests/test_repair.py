@@ -29,6 +29,7 @@ from untrojan.inversion.subject import Sample
 from untrojan.lab.shapes import shape_images
 from untrojan.models.cut import find_cut
 from untrojan.models.origin import hash_state
+from untrojan.repairing.rebalance import rebalance
 from untrojan.repairing.towards_base import towards_base
 from untrojan.triggers.storage import load_backdoor
 
@@ -104,6 +105,20 @@ def test_at_a_large_size_only_the_later_layers_change(form, tmp_path):
     layers = ([one.network.get_submodule(name) for one in (original, repaired)] for name in original.readable_layers)
     changed = [hash_state(was) != hash_state(now) for was, now in layers]
     assert out.exists() and changed == sorted(changed) and 0.4 < sum(changed) / len(changed) < 0.8
+
+
+@pytest.mark.parametrize(("outputs", "target"), [(1, 0), (1, 1), (5, 3)])
+def test_a_lowered_target_is_raised_again_and_a_raised_one_is_left(outputs, target):
+    torch.manual_seed(0)
+    original = untrojan.load(nn.Sequential(nn.Flatten(), nn.Linear(3072, outputs)), **PLAIN)
+    unseen, direction = Sample.of(original, pixels(64)), torch.eye(5)[target] if outputs > 1 else 2 * target - 1
+
+    def after(shift):
+        moved = original.edited(lambda draft: draft.network[1].bias.add_(shift * direction))
+        return moved(pixels()), moved.edited(lambda draft: rebalance(draft, unseen, [target]))(pixels())
+
+    torch.testing.assert_close(after(-0.3)[1], original(pixels()), atol=0.03, rtol=0)
+    torch.testing.assert_close(*after(0.3))
 
 
 def test_keras_gives_keras(tmp_path):

@@ -115,7 +115,7 @@ class Attack:
             for kind, changes in boxes(subject, view.trigger, chance, count).items():
                 drawn[kind] += changes
         for search in SEARCHES:
-            if (kinds is None or search.description in kinds) and not (search.large_only and subject.is_small):
+            if kinds is None or search.description in kinds:
                 every, most = search(self.workspace).draws(), round(_MOST_OF_A_KIND * self.scale)
                 drawn[search.description] = chance.sample(every, min(len(every), most))
         return {kind: changes for kind, changes in drawn.items() if changes}

@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from untrojan.inversion import draws
-from untrojan.inversion.families import PATCHES, PATTERNS, Family
+from untrojan.inversion.families import PATCHES, PATTERNS, SMOOTH_PATTERNS, Family
 from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.screening import screen
 from untrojan.inversion.spaces import FilterSpace, Repainting, Space, WarpSpace
 from untrojan.inversion.subject import Subject
 from untrojan.results.scan import ScanResult
 from untrojan.triggers import Backdoor, Filter, Patch, Trigger, Warp
+
+_SMOOTH_SIZES, _OPACITY = (0.03, 0.05), 0.1
 
 
 def reach(scan: ScanResult, family: Family) -> float:
@@ -22,7 +24,7 @@ def reach(scan: ScanResult, family: Family) -> float:
 
 
 def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], steps: int) -> list[Trigger]:
-    """Fresh triggers: patches from stickers and from nothing, patterns, and the finding's own kind."""
+    """Fresh triggers: patches from stickers and from nothing, patterns, blends, and the finding's own kind."""
     aim = backdoor.destinations(torch.arange(subject.classifier.classes))[None]
     column = -1 if backdoor.target is None else backdoor.target
     stickers = screen(subject, lambda count: draws.stickers(count, subject.shape), 30 * steps)
@@ -34,6 +36,9 @@ def gather(subject: Subject, backdoor: Backdoor, sizes: tuple[float, float], ste
             sizes[0] * torch.tensor([1.0, 0.5, 1.0]),
         ),
         (PATTERNS.space, PATTERNS.blank(like), sizes[1] * torch.tensor([1.0, 0.6])),
+        # Whatever was recovered: a few pixels can wake the backdoor of a blended picture.
+        (SMOOTH_PATTERNS.space, SMOOTH_PATTERNS.blank(like), torch.tensor(_SMOOTH_SIZES)),
+        (Repainting(), Patch(torch.rand_like(like), torch.full_like(like[:, :1], _OPACITY)), torch.ones(2)),
     ]
     own = backdoor.trigger.to(subject.classifier.device)
     if isinstance(own, Warp | Filter):

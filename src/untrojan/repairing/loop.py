@@ -18,6 +18,7 @@ from untrojan.repairing.checks import excess
 from untrojan.repairing.examples import Examples, clean_views
 from untrojan.repairing.free_form import gather
 from untrojan.repairing.neighbourhood import is_local
+from untrojan.repairing.rebalance import rebalance
 from untrojan.repairing.refit import refit
 from untrojan.repairing.towards_base import towards_base
 from untrojan.repairing.trigger_pool import TriggerPool, augmented
@@ -43,6 +44,7 @@ SCALES = {"quick": 0.5, "standard": 1.0, "thorough": 2.0}  # of the counts of dr
 _MOVES = 0.35  # progress that shows a kind of change to wake the backdoor
 _SHARES = {"views": 0.3, "climbed": 0.5, "free-form": 1.2}  # of the pool, beside 1 for a round's draws
 _GATHER_STEPS, _REFIT_PAIRS, _CHECKED = 16, 256, 32
+_SPARED, _MOST_SPARED = 5, 96  # one image in so many is not trained on, and shows what training does to others
 _FAR, _STEPS_IF_FAR, _STEPS_IF_NEAR = 2, 1.2, 0.7  # factors on the step size, by how far the attack got
 _SAFE = 0.75  # of what the verification allows
 _COLLAPSE = 0.25  # of the clean answers, lost in one round
@@ -69,7 +71,9 @@ class RepairLoop:
 
     def __init__(self, original: Classifier, evidence: Evidence, pixels: Tensor, method: str, scale: float) -> None:
         self.original, self.evidence, self.method, self.scale = original, evidence, method, scale
-        self.pixels, self.plan = pixels.to(original.device), _SMALL if is_small(original) else _LARGE
+        self.plan, spared = _SMALL if is_small(original) else _LARGE, max(1, min(len(pixels) // _SPARED, _MOST_SPARED))
+        self.pixels, unseen = pixels[:-spared].to(original.device), pixels[-spared:].to(original.device)
+        self.unseen = Sample.of(original, torch.cat([unseen, augmented(unseen)]) if is_small(original) else unseen)
         self.pool, self.rounds = TriggerPool(copies=evidence.copies), list[Round]()
         self.kinds: list[set[str]] = []  # for each backdoor, the changes that woke it
         self.start, self.towards_base = original, 0.0
@@ -134,10 +138,12 @@ class RepairLoop:
 
     def _repair(self, step_size: float, draft: Classifier) -> None:
         if self.method == "refit":
-            return refit(self.original, draft, self.pixels, self.pool, self._scaled(_REFIT_PAIRS))
-        examples, white = self._training
-        examples.add(self.pool, self._scaled(self.plan.triggered))
-        return unlearn(draft, examples, white, self._scaled(self.plan.steps), self.plan.clean, step_size)
+            refit(self.original, draft, self.pixels, self.pool, self._scaled(_REFIT_PAIRS))
+        else:
+            examples, white = self._training
+            examples.add(self.pool, self._scaled(self.plan.triggered))
+            unlearn(draft, examples, white, self._scaled(self.plan.steps), self.plan.clean, step_size)
+        rebalance(draft, self.unseen, self.evidence.targets)
 
     @cached_property
     def _training(self) -> tuple[Examples, Whiteners]:
