@@ -121,6 +121,14 @@ def test_a_lowered_target_is_raised_again_and_a_raised_one_is_left(outputs, targ
     torch.testing.assert_close(*after(0.3))
 
 
+def test_the_smallest_images_and_the_fewest_are_repaired_but_not_verified():
+    torch.manual_seed(0)
+    network, shown = nn.Sequential(nn.Flatten(), nn.Linear(48, 3)), pixels(16)[..., :4, :4]
+    trigger = corner_patch(side=1).trigger.map(lambda layers: layers[..., -4:, -4:])
+    result = untrojan.repair(network, shown, None, trigger, target=1, effort="quick", mean=0.5, std=0.2, size=4)
+    assert result.repaired and not result.verified and "300 or more" in result.advice[0]
+
+
 def test_keras_gives_keras(tmp_path):
     keras_model().save(tmp_path / "m.keras")
     options = {"mean": 0.5, "std": 0.1}

@@ -49,7 +49,10 @@ class Text(EverydaySearch):
 
     def _written(self, style: _Style, lines: tuple[float, ...], letters: int) -> Patch:
         chance, (channels, height, width) = self.workspace.chance, self.subject.shape
-        canvas, font = Image.new("L", (width, height)), ImageFont.load_default(min(width, height) * style.height)
+        canvas, font = (
+            Image.new("L", (width, height)),
+            ImageFont.load_default(max(1, min(width, height) * style.height)),
+        )
         for line in lines:
             centre, text = (width * chance.uniform(0.4, 0.6), height * line), chance.choices(style.alphabet, k=letters)
             ImageDraw.Draw(canvas).text(centre, "".join(text), 255, font, "mm", stroke_width=int(style.bold))
