@@ -23,4 +23,4 @@ def rebalance(draft: Classifier, unseen: Sample, targets: list[int]) -> None:
         now, was = ((one / (_SOFTNESS * spread)).softmax(-1)[..., target].mean(-1) for one in (shifted, unseen.logits))
         shift = shifts.gather(0, (now - was).abs().argmin(0, keepdim=True))
         # A head of one output says how much likelier the second class is than the first.
-        bias += shift * (torch.arange(len(bias)) == target if len(bias) > 1 else 2 * target - 1)
+        bias.add_(shift * (torch.arange(len(bias)) == target if len(bias) > 1 else 2 * target - 1))
