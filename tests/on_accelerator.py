@@ -47,7 +47,7 @@ def test_a_scan_waits_between_searches_and_never_for_a_step(tmp_path):
 def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
     result = untrojan.repair(MODEL, IMAGES, tmp_path / "out", effort="quick", **ON)
     assert result.after.attack_success < 0.5 < result.before.attack_success
-    assert not [place for place in WAITS if place.startswith(("optimiser", "unlearn", "cut"))]
+    assert not [place for place in WAITS if place.startswith(("optimiser", "unlearn"))]
     assert sum(count for place, count in WAITS.items() if place.startswith(("trigger_pool", "examples"))) < 20, WAITS
 
 

@@ -94,7 +94,7 @@ class RepairLoop:
         for number in range(1, most + 1):
             progress.report("Repairing", number / (most + 1))
             tried = best.edited(partial(self._repair, step_size))
-            self.rounds.append(self._measured(tried, last=number == most and best is self.start))
+            self.rounds.append(self._measured(tried, best, last=number == most and best is self.start))
             _log.info("Repair round: %s", self.rounds[-1])
             if not self.rounds[-1].kept:
                 step_size /= 2
@@ -165,13 +165,14 @@ class RepairLoop:
         clean, triggered = self.pool.pairs(augmented(self.pixels[torch.randint(len(self.pixels), (_CHECKED,))]))
         return Sample.of(self.original, clean), triggered
 
-    def _measured(self, repaired: Classifier, last: bool) -> Round:
+    def _measured(self, repaired: Classifier, before: Classifier, last: bool) -> Round:
         """The `last` chance of a change is always kept: the original must never pass for a repair."""
         clean, triggered = self._checked
-        agreement = (repaired.logits(clean.pixels).argmax(1) == clean.classes).float().mean().item()
+        agreement, earlier = (
+            (one.logits(clean.pixels).argmax(1) == clean.classes).float().mean().item() for one in (repaired, before)
+        )
         answers = repaired.logits(triggered).argmax(1)
         fooled = torch.stack([answers == views[0].destinations(clean.classes) for views in self.evidence.groups])
-        earlier = next((one.agreement for one in reversed(self.rounds) if one.kept), 1)
         return Round(
             method=self.method,
             triggers=len(self.pool.weights),
