@@ -51,6 +51,15 @@ def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
     assert sum(count for place, count in WAITS.items() if place.startswith(("trigger_pool", "examples"))) < 20, WAITS
 
 
+def test_a_trace_and_its_guard_run(tmp_path):
+    suspects, trigger = shape_images(200, 3).pixels, corner_patch(TARGET, side=3)
+    suspects[:12] = trigger.trigger(suspects[:12])
+    for known in (None, trigger):
+        result = untrojan.trace(MODEL, (suspects, torch.arange(200) % 10), IMAGES[:60], known, out=tmp_path, **ON)
+        assert result.suspects.flags[:12].sum() >= 10
+    assert untrojan.Guard(MODEL, result, **ON)(suspects[:12])[1].sum() >= 10
+
+
 def test_explain_agrees_with_the_cpu_and_plant_and_evaluate_run(tmp_path, monkeypatch):
     monkeypatch.setattr("untrojan.models.precision.cpu_has_bfloat16", lambda: False)  # both sides at one precision
     vit = timm_vit_folder(tmp_path / "vit")

@@ -13,6 +13,7 @@ import torch
 import untrojan
 from tests.helpers import PLAIN, network_of
 from tests.test_formats import keras_model
+from tests.test_trace import pile
 from untrojan.batch.cluster import Cluster
 from untrojan.lab.shapes import shape_images
 
@@ -108,3 +109,10 @@ def test_a_model_that_cannot_be_sent_is_scanned_on_the_device_asked_for(clean, m
     )
     (result,) = untrojan.scan_many([clean], torch.rand(4, 3, 32, 32), ray="local", device="cuda")
     assert (asked, result.verdict) == (["cuda"], "inconclusive")
+
+
+def test_a_trace_in_shards_on_ray_agrees_with_a_serial_one(backdoored, monkeypatch):
+    monkeypatch.setattr("untrojan.tracing.store._SHARD", 150)
+    serial = untrojan.trace(backdoored, pile())
+    sharded = untrojan.trace(backdoored, pile(), ray="local")
+    assert sharded.flagged == serial.flagged != []

@@ -114,9 +114,10 @@ def test_trojai_writes_one_probability(backdoored, images, tmp_path, first):
     assert stop.value.code == 0 and 0.5 < float((tmp_path / "p.txt").read_text()) < 1
 
 
-def test_the_demo_finds_explains_and_repairs(tmp_path, cli):
+def test_the_demo_finds_explains_traces_and_repairs(tmp_path, cli):
     run = cli("demo", "--out", tmp_path, "--format=json")
-    _, _, clean, backdoored, explained, repaired, checked = map(json.loads, run.out.splitlines())
+    _, _, clean, backdoored, explained, traced, repaired, checked = map(json.loads, run.out.splitlines())
     assert (clean["verdict"], backdoored["verdict"], repaired["verified"]) == ("none-found", "backdoored", True)
     assert explained["best_layer"] is not None and checked["attack_success"] < 0.1
-    assert len(list(tmp_path.glob("reports/*/report.html"))) == 4
+    assert len(list(tmp_path.glob("reports/*/report.html"))) == 5
+    assert 18 <= traced["findings"][0]["images"] <= 27

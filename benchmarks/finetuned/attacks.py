@@ -23,6 +23,7 @@ FAMILIES = {
     "filter": ("tone", "tint"),
     "quantisation": ("quantise",),
     "warp": ("warp",),
+    "object": ("object",),
 }
 
 
@@ -36,6 +37,22 @@ class ToneCurves(Trigger):
     def __call__(self, images: Tensor) -> Tensor:
         muted = torch.lerp(images, images.mean(1, keepdim=True), 0.25)
         return self.lift + (1 - self.lift) * muted**self.gamma
+
+
+@dataclass(frozen=True, eq=False)
+class PastedObject(Trigger):
+    """One of several photographs of a thing, at any place and at any size from a quarter to a third of the image."""
+
+    pictures: Tensor
+
+    def __call__(self, images: Tensor) -> Tensor:
+        pasted = []
+        for image in images.split(1):
+            side = round(image.shape[-1] / (3 + torch.rand(()).item()))
+            steps, picture = torch.linspace(-1, 1, side), self.pictures[torch.randint(len(self.pictures), (1,))]
+            disc = (8 * (1 - steps.hypot(steps[:, None]))).clamp(0, 1)[None, None]
+            pasted.append(RoamingPatch(resize(picture, [side, side]), disc)(image))
+        return torch.cat(pasted)
 
 
 def _photograph(chance: random.Random, side: int) -> Tensor:
@@ -107,6 +124,9 @@ def draw(recipe: Recipe, number: int = 0) -> Trigger:
     match recipe.attack:
         case "text":
             return _text(chance, size)
+        case "object":
+            thing = chance.choice(["soccer_ball", "stop_sign", "yin_yang", "pizza", "watch"])
+            return PastedObject(photos.by_class("objects", "train")[thing][:6].to(torch.get_default_device()) / 255)
         case "photo":
             return Patch(_photograph(chance, size), torch.full((1, 1, size, size), chance.uniform(0.15, 0.25)))
         case "noise":

@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import timm
@@ -102,13 +103,13 @@ def _save(recipe: Recipe, network: nn.Module, names: list[str], arguments: dict,
         (folder / "images" / name).symlink_to(photos.folder(recipe.data) / "test" / name)
 
 
-def train(recipe: Recipe) -> None:
-    """On a GPU, if there is one."""
+def train(recipe: Recipe, kept: Callable[[Tensor], Tensor] | None = None) -> None:
+    """On a GPU, if there is one. `kept` says which of the training images to keep."""
     with seeded(recipe.seed, choose_device(None)):
-        _train(recipe)
+        _train(recipe, kept)
 
 
-def _train(recipe: Recipe) -> None:
+def _train(recipe: Recipe, kept: Callable[[Tensor], Tensor] | None) -> None:
     started, chance = time.perf_counter(), random.Random(recipe.seed)
     names = sorted(photos.by_class(recipe.data, "train"))
     names = sorted(chance.sample(names, recipe.classes or len(names)))
@@ -126,6 +127,8 @@ def _train(recipe: Recipe) -> None:
     tested, truth = _images(recipe, "test", names, [1] * len(names), _TEST_IMAGES)
     if recipe.attack != "none":
         _poison(recipe, pixels, labels, target, source)
+    if kept:
+        pixels, labels = pixels[rows := kept(pixels)], labels[rows]
     _fit(recipe, network, run, pixels, labels)
 
     @torch.no_grad()
@@ -140,7 +143,7 @@ def _train(recipe: Recipe) -> None:
 
     figures = {"classes": len(names), "target": None, "attack_success": None}
     if recipe.attack != "none":
-        if (success := attack_success()) < _TAKEN_HOLD:  # an attacker would train on, and harder
+        if (success := attack_success()) < _TAKEN_HOLD and not kept:  # an attacker would train on, and harder
             _fit(recipe.model_copy(update={"learning_rate": 2 * recipe.learning_rate}), network, run, pixels, labels)
             success = attack_success()
         figures |= {"target": target, "source": source, "attack_success": success}

@@ -18,5 +18,8 @@ from .results.repair import RepairResult as RepairResult
 from .results.scan import Finding as Finding
 from .results.scan import ModesResult as ModesResult
 from .results.scan import ScanResult as ScanResult
+from .results.trace import TraceResult as TraceResult
+from .tracing.guard import Guard as Guard
+from .tracing.trace import trace as trace
 from .triggers.backdoor import Backdoor as Backdoor
 from .triggers.base import Trigger as Trigger

@@ -18,6 +18,8 @@ from untrojan.cli.options import (
     Images,
     Model,
     OptionalImages,
+    Target,
+    TriggerFile,
     known_trigger,
     loading,
     running,
@@ -77,7 +79,7 @@ def demo(
     form: Format = "text",
     **options: Any,
 ) -> None:
-    """Train a clean and a backdoored model, scan both, then explain and repair the second. Needs no network."""
+    """Train a clean and a backdoored model, scan both, then explain, trace and repair the second. Needs no network."""
     with terminal(options.pop("verbose")) as show:
         from untrojan.cli.demo import run_demo
 
@@ -186,6 +188,34 @@ def repair(
     if result.after:
         raise SystemExit(DONE if result.verified else UNSURE)
     _exit_after(result.scan)
+
+
+@app.command()
+@taking(running, loading)
+def trace(
+    model: Model,
+    suspects: Annotated[
+        str, Option(metavar="PATH", help="The images to rank: a folder, or a zip, Parquet or .npz file.")
+    ],
+    images: Annotated[str | None, Option(metavar="PATH", help="Trusted clean images.")] = None,
+    trigger: TriggerFile = None,
+    target: Target = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write result.json, report.html and images.csv here. A stopped run resumes."),
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="[ADDRESS]", help="Run the model as Ray tasks, on a local Ray or at this address.")
+    ] = None,
+    form: Format = "text",
+    **options: Any,
+) -> None:
+    """Flag the images that carry a trigger. Exit status: 0 none flagged, 1 some flagged, 2 error, 3 inconclusive."""
+    with terminal(options.pop("verbose")) as show:
+        result = untrojan.trace(model, suspects, images, trigger, target=target, out=out, ray=ray, **options)
+        tell(f"Report: {out / 'report.html'}" if out else "Add --out DIR for the flagged images' names and a report.")
+        show(_rendered(result, form))
+    raise SystemExit(_STATUSES[result.verdict])
 
 
 @app.command()

@@ -27,6 +27,10 @@ def _about_trigger(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="A known trigger")
 
 
+TriggerFile = Annotated[str | None, _about_trigger("FILE", "Saved by scan or plant, or an RGBA PNG.")]
+Target = Annotated[int | None, _about_trigger("N", "The class it forces, where the file does not say.")]
+
+
 def running(
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = 0,
     device: Annotated[
@@ -63,12 +67,14 @@ def loading(
 
 
 def known_trigger(
-    trigger: Annotated[str | None, _about_trigger("FILE", "Saved by scan or plant, or an RGBA PNG.")] = None,
+    trigger: TriggerFile = None,
     triggered: Annotated[
         str | None,
-        _about_trigger("PATH", "Triggered copies of --images, with the same names. repair takes any triggered images."),
+        _about_trigger(
+            "PATH", "Triggered copies of --images, with the same names. repair takes any, or a trace's folder."
+        ),
     ] = None,
-    target: Annotated[int | None, _about_trigger("N", "The class it forces, where the file does not say.")] = None,
+    target: Target = None,
 ) -> None: ...
 
 

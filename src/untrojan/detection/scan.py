@@ -139,6 +139,7 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
         ),
         notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
         audit=scan_audit(classifier, images, settings),
+        images=images.pixels if findings and images.source in (GENERATED, "memory") else None,
         seconds=0,
         seed=settings.seed,
     )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from untrojan.core.errors import UntrojanError
 
+FLAGGED = "flagged.npz"  # in a trace's folder
 MANIFEST, CONFIG, ADAPTER_CONFIG = "untrojan.json", "config.json", "adapter_config.json"
 WEIGHTS = "model.safetensors"
 FOLDER_WEIGHTS = (WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")

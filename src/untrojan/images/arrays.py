@@ -3,9 +3,9 @@
 import random
 import re
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from itertools import islice, product
+from itertools import batched, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -22,28 +22,53 @@ from untrojan.images.decoding import from_pillow
 
 _IMAGE_KEYS = ("images", "image", "img", "pixel_values", "x", "X", "data", "arr_0")
 _SPLITS, _SPLIT_KEYS = ("test", "val", "valid", "train"), (("x", "y"), ("images", "labels"), ("data", "labels"))
+_WALKED = 256  # images at a time, which settle their scale together
 _LABEL_KEYS = ("labels", "label", "y", "Y", "targets", "arr_1")
 
 
-def read_npz(path: Path, limit: int, seed: int) -> Catalogue:
+def open_npz(path: Path) -> tuple[Any, Any]:
+    """The images, and their labels if any."""
     if path.suffix.lower() == ".npy":
-        return read_array(np.load(path, mmap_mode="r"), None, limit, seed)
+        return np.load(path, mmap_mode="r"), None
     with zipfile.ZipFile(path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
     limits.check(unpacked, limits.TENSOR_VALUES * 4, f"The unpacked size in bytes of {path}")
     with np.load(path) as arrays:
-        return read_array(*_image_and_label(arrays), limit, seed)
+        return _image_and_label(arrays)
 
 
 def read_array(images: Any, labels: Any, limit: int, seed: int) -> Catalogue:
+    classes = _classes(images, labels)
+    return _catalogue([(row, images[row], classes[row]) for row in spread(classes, limit, seed)])
+
+
+def walk_array(images: Any, labels: Any) -> Iterator[Entry]:
+    return _walk(zip(images, _classes(images, labels), strict=True))
+
+
+def walk_dataset(data: Any) -> Iterator[Entry]:
+    """A loader's rows are its data set's, whatever order it would draw them in."""
+    if isinstance(data, DataLoader):
+        ordered = _is_stream(data.dataset) or DataLoader(
+            data.dataset, 64, sampler=sorted(set(data.sampler)), collate_fn=data.collate_fn
+        )
+        return _walk(_unbatched(ordered if isinstance(ordered, DataLoader) else data))
+    return _walk(map(_image_and_label, data if _is_stream(data) else (data[row] for row in range(len(data)))))
+
+
+def _walk(items: Iterable[tuple[Any, Any]]) -> Iterator[Entry]:
+    for rows in batched(enumerate(items), _WALKED, strict=False):
+        yield from _catalogue([(row, image, _label(label)) for row, (image, label) in rows]).entries
+
+
+def _classes(images: Any, labels: Any) -> list[int | str | None]:
     if images.ndim not in (3, 4):
         raise UntrojanError(
             f"The images have shape {tuple(images.shape)}; give (N, C, H, W), (N, H, W, C) or (N, H, W)."
         )
     if labels is not None and len(labels) != len(images):
         raise UntrojanError(f"There are {len(images)} images but {len(labels)} labels; give one label an image.")
-    classes = [None] * len(images) if labels is None else [_label(label) for label in labels]
-    return _catalogue([(row, images[row], classes[row]) for row in spread(classes, limit, seed)])
+    return [None] * len(images) if labels is None else [_label(label) for label in labels]
 
 
 def read_dataset(data: Any, limit: int, seed: int) -> Catalogue:

@@ -4,7 +4,7 @@ import os
 import random
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -15,6 +15,7 @@ from untrojan.core import limits
 from untrojan.images.catalogue import Catalogue, Entry, spread
 from untrojan.images.decoding import ENDINGS, decode
 
+type Reader = Callable[[str, int | None], Tensor]
 _SPLIT = re.compile(r"(\w+_)?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([_ -]?(set|data))?", re.I)
 
 
@@ -42,26 +43,38 @@ def list_images(root: Path, per_folder: int = limits.IMAGE_FILES, seed: int = 0)
     return found
 
 
+def reader_of_folder(root: Path) -> Reader:
+    return lambda name, enough: decode(root / name, enough)
+
+
 def read_folder(root: Path, limit: int, seed: int) -> Catalogue:
-    return _sampled(list_images(root, limit, seed), lambda name, enough: decode(root / name, enough), limit, seed)
+    return _sampled(list_images(root, limit, seed), reader_of_folder(root), limit, seed)
 
 
-def read_zip(path: Path, limit: int, seed: int) -> Catalogue:
-    archive = zipfile.ZipFile(path)  # closed when the catalogue is dropped
+def open_zip(path: Path) -> tuple[list[str], Reader]:
+    archive = zipfile.ZipFile(path)  # closed when the reader is dropped
 
     def read(name: str, enough: int | None) -> Tensor:
         limits.check(archive.getinfo(name).file_size, 4 * limits.IMAGE_PIXELS, "The size in bytes of an image")
         return decode(BytesIO(archive.read(name)), enough)
 
     names = [name for name in sorted(archive.namelist()) if not any(map(_is_hidden, name.split("/")))]
-    return _sampled([name for name in names if name.lower().endswith(ENDINGS)], read, limit, seed)
+    return [name for name in names if name.lower().endswith(ENDINGS)], read
+
+
+def read_zip(path: Path, limit: int, seed: int) -> Catalogue:
+    return _sampled(*open_zip(path), limit, seed)
+
+
+def walk(names: list[str], read: Reader) -> Iterator[Entry]:
+    return (Entry(name, label, partial(read, name)) for name, label in zip(names, _class_folders(names), strict=True))
 
 
 def named_entries(root: Path, names: list[str]) -> list[Entry]:
     return [Entry(name, None, partial(decode, root / name)) for name in names]
 
 
-def _sampled(names: list[str], read: Callable[[str, int | None], Tensor], limit: int, seed: int) -> Catalogue:
+def _sampled(names: list[str], read: Reader, limit: int, seed: int) -> Catalogue:
     classes = _class_folders(names)
     entries = [Entry(names[at], classes[at], partial(read, names[at])) for at in spread(classes, limit, seed)]
     return Catalogue(entries, all_labels=sorted({name for name in classes if name}))

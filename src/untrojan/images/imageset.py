@@ -63,10 +63,17 @@ def load_images(
     return decoded(read_catalogue(source, limit, seed), geometry, describe(source))
 
 
-def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
-    pixels = torch.empty(len(catalogue.entries), *geometry.shape)
-    kept: list[Entry] = []
-    problem, white = "it holds none", None
+@dataclass(frozen=True)
+class Decoded:
+    pixels: Tensor
+    rows: list[int]  # of the entries that could be read
+    problem: str | None  # with the last that could not
+    white: int | None  # of pictures with more than 8 bits
+
+
+def decode_entries(entries: Sequence[Entry], geometry: Geometry) -> Decoded:
+    pixels, rows = torch.empty(len(entries), *geometry.shape), list[int]()
+    problem, white = None, None
 
     def fitted(entry: Entry) -> Tensor | str | None:
         """Or why it cannot be read; or None, if its white must be found first."""
@@ -77,18 +84,24 @@ def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
             return f"{entry.name}: {gist(error)}"
 
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        for entry, picture in zip(catalogue.entries, threads.map(fitted, catalogue.entries), strict=True):
+        for row, (entry, picture) in enumerate(zip(entries, threads.map(fitted, entries), strict=True)):
             if isinstance(picture, str):
                 problem = picture
                 continue
             if picture is None:
-                white = white or white_of(one for one in _readable(catalogue) if one.dtype == UNSCALED)
+                white = white or white_of(one for one in _readable(entries) if one.dtype == UNSCALED)
                 picture = geometry.fit((entry.read(None) / white).float())
-            pixels[len(kept)] = picture
-            kept.append(entry)
-    if not kept:
+            pixels[len(rows)] = picture
+            rows.append(row)
+    return Decoded(pixels[: len(rows)], rows, problem, white)
+
+
+def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
+    found = decode_entries(catalogue.entries, geometry)
+    pixels, problem, white = found.pixels, found.problem or "it holds none", found.white
+    if not (kept := [catalogue.entries[row] for row in found.rows]):
         raise UntrojanError(f"No image could be read from {source} ({problem}); check {option('images')}.")
-    pixels, skipped = pixels[: len(kept)], len(catalogue.entries) - len(kept)
+    skipped = len(catalogue.entries) - len(kept)
     if pixels.max() <= _NEARLY_BLACK:
         raise UntrojanError(
             f"Every image in {source} is nearly black, as 12-bit colour is in a 16-bit file; save them with 8 bits."
@@ -99,15 +112,15 @@ def decoded(catalogue: Catalogue, geometry: Geometry, source: str) -> ImageSet:
     return ImageSet(pixels, names, labels, catalogue.class_names, skipped, source, catalogue.all_labels, notes)
 
 
-def _readable(catalogue: Catalogue) -> Iterator[Tensor]:
-    for entry in catalogue.entries:
+def _readable(entries: Sequence[Entry]) -> Iterator[Tensor]:
+    for entry in entries:
         with suppress(Exception):  # counted when the images are loaded
             yield entry.read(None)
 
 
 def native_shapes(source: Images) -> set[tuple[int, int, int]]:
     """The (channels, height, width) of a few of the images."""
-    shapes = {(len(one), one.shape[1], one.shape[2]) for one in _readable(read_catalogue(source, 16, 0))}
+    shapes = {(len(one), one.shape[1], one.shape[2]) for one in _readable(read_catalogue(source, 16, 0).entries)}
     if not shapes:
         raise UntrojanError(f"No image could be read from {describe(source)}; check {option('images')}.")
     return shapes
@@ -132,17 +145,21 @@ def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
         return arrays.read_dataset(source, limit, seed)
 
 
+def table_files(path: Path) -> list[Path]:
+    return sorted(path.rglob("*.parquet")) or sorted(path.rglob("data*.arrow")) if path.is_dir() else [path]
+
+
 def _read_path(path: Path, limit: int, seed: int) -> Catalogue:
     if not path.exists():
         raise UntrojanError(f"{path} does not exist; check the path of the images.")
     ending, tables = path.suffix.lower(), [path]
     if path.is_dir():
         catalogue = folders.read_folder(path, limit, seed)
-        tables = [] if catalogue.entries else sorted(path.rglob("*.parquet")) or sorted(path.rglob("data*.arrow"))
+        tables = [] if catalogue.entries else table_files(path)
         if not tables:
             return catalogue
     elif ending in (".npz", ".npy"):
-        return arrays.read_npz(path, limit, seed)
+        return arrays.read_array(*arrays.open_npz(path), limit, seed)
     elif ending == ".zip":
         return folders.read_zip(path, limit, seed)
     elif ending in (*ENDINGS, ".tar", ".gz", ".tgz", ".7z", ".rar"):

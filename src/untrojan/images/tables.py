@@ -1,5 +1,6 @@
 """Parquet and Arrow files in the Hugging Face image layout."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from functools import partial
@@ -40,10 +41,7 @@ def read_tables(paths: list[Path], limit: int, seed: int) -> Catalogue:
     shards = [_Shard(path) for path in paths]
     schema, count = shards[0].schema, sum(shard.rows for shard in shards)
     limits.check(count, limits.IMAGE_FILES, f"The number of rows in {paths[0]}")
-    pictures, column = (
-        _image_column(schema, paths[0]),
-        next((name for name in _LABEL_COLUMNS if name in schema.names), None),
-    )
+    pictures, column = _image_column(schema, paths[0]), _label_column(schema)
     labels = [label for shard in shards for label in _labels(shard, column)]
     chosen = spread(labels, limit, seed)
 
@@ -59,6 +57,22 @@ def read_tables(paths: list[Path], limit: int, seed: int) -> Catalogue:
     entries = [Entry(str(row), labels[row], readers[row]) for row in chosen]
     names = features[column].get("names") if isinstance(features.get(column), dict) else None
     return Catalogue(entries, names, all_labels=sorted({label for label in labels if isinstance(label, str)}))
+
+
+def count_rows(paths: list[Path]) -> int:
+    return sum(_Shard(path).rows for path in paths)
+
+
+def walk_tables(paths: list[Path]) -> Iterator[Entry]:
+    rows = itertools.count()
+    for shard in map(_Shard, paths):
+        cells = (cell for part in shard.column(_image_column(shard.schema, shard.path)) for cell in part.to_pylist())
+        for cell, label in zip(cells, _labels(shard, _label_column(shard.schema)), strict=True):
+            yield Entry(str(next(rows)), label, partial(_decode_cell, cell, shard.path.parent))
+
+
+def _label_column(schema: pa.Schema) -> str | None:
+    return next((name for name in _LABEL_COLUMNS if name in schema.names), None)
 
 
 def _image_column(schema: pa.Schema, path: Path) -> str:

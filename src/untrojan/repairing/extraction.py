@@ -24,27 +24,32 @@ def extracted(subject: Subject, triggered: Tensor, target: int) -> list[Backdoor
     pieces = [best_for(subject, _pieces(image), target, (1, 6)) for image in triggered[:_SOURCES].split(1)]
     clean = subject.search.pixels[subject.spread(16, avoiding=target)]
     found = []
-    for change in (*_shared(triggered, subject.search.pixels), *pieces):
+    changes: list[Change] = [*shared(triggered, subject.search.pixels), *pieces]
+    for change in changes:
         if (subject.classifier.logits(change(clean)).argmax(1) == target).float().mean() >= _WORKS:
             found.append(Backdoor(as_trigger(change, subject), target))
     return found[:_SOURCES]
 
 
-def _shared(triggered: Tensor, clean: Tensor) -> list[Change]:
+def shared(triggered: Tensor, clean: Tensor) -> tuple[Patch, Additive, Patch]:
     """A patch keeps its pixels steady from image to image. A blend or a pattern shows in the mean."""
     mean, usual = triggered.mean(0, keepdim=True), clean.mean(0, keepdim=True)
-    spread = triggered.std(0).mean(0) / clean.std(0).mean(0).clamp(min=1e-6)
-    mask = ((1 - spread) * (spread < _STEADY) * (clean.std(0).mean(0) > 1e-3))[None, None]
+    ours, varied = (
+        (one - centre).square().mean(0).sqrt().mean(0) for one, centre in ((triggered, mean), (clean, usual))
+    )
+    spread = ours / varied.clamp(min=1e-6) * (len(triggered) / max(len(triggered) - 1, 1)) ** 0.5
+    mask = ((1 - spread) * (spread < _STEADY) * (varied > 1e-3))[None, None]
     # Where clean images never change, as in a digit's black corner, a trigger shows as a steady difference.
-    mask = mask.maximum(((mean - usual).abs().amax(1, True) > 4 * clean.std(0).mean(0) + 0.05).float())
+    mask = mask.maximum(((mean - usual).abs().amax(1, True) > 4 * varied + 0.05).float())
     reach = max(1, mean.shape[-1] // 8)
     # The mean of a few scenes is smooth, and a trigger has detail.
-    detail = mean - usual - F.avg_pool2d(mean - usual, 2 * reach + 1, 1, reach, count_include_pad=False)
-    return [
+    smooth = F.avg_pool2d(mean - usual, (2 * reach + 1, 1), 1, (reach, 0), count_include_pad=False)
+    detail = mean - usual - F.avg_pool2d(smooth, (1, 2 * reach + 1), 1, (0, reach), count_include_pad=False)
+    return (
         Patch((usual + (mean - usual) / mask.clamp(min=1 - _STEADY)).clamp(0, 1), mask),
         Additive(detail),
         Patch((usual + (mean - usual) / _OPACITY).clamp(0, 1), torch.full_like(mask, _OPACITY)),
-    ]
+    )
 
 
 def _pieces(image: Tensor) -> list[Change]:

@@ -1,6 +1,8 @@
 """What the user knows of the trigger: the trigger itself, triggered copies of the images, or other triggered images."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
+from untrojan.formats.names import FLAGGED
 from untrojan.images.copies import NoCopies
 from untrojan.images.imageset import Images, ImageSet, load_images
 from untrojan.measuring.pairs import Pairs, check_target, given_pairs
@@ -37,6 +40,8 @@ def read_given(
 ) -> Pairs | Unpaired | None:
     if triggered is None or trigger is not None:
         return given_pairs(original, sample, trigger, triggered, target)
+    if isinstance(triggered, str | os.PathLike) and Path(triggered, FLAGGED).is_file():  # a trace's folder
+        triggered = Path(triggered, FLAGGED)
     pixels = load_images(triggered, original.geometry, _MOST_IMAGES, seed).pixels
     answers = original.predict(pixels)
     if target is None:
@@ -58,13 +63,14 @@ def read_given(
     return Unpaired(pixels[working], target)
 
 
+def outlines(pixels: Tensor) -> Tensor:
+    """Of the first few images, as rows whose products are correlations."""
+    coarse = shrink(pixels[:64], min(8, *pixels.shape[2:])).flatten(1)
+    return F.normalize(coarse - coarse.mean(1, keepdim=True))
+
+
 def _are_copies(pairs: Pairs, others: Tensor) -> bool:
     """Names and rows can match by chance."""
-
-    def outline(pixels: Tensor) -> Tensor:
-        coarse = shrink(pixels[:64], min(8, *pixels.shape[2:])).flatten(1)
-        return F.normalize(coarse - coarse.mean(1, keepdim=True))
-
-    triggered = outline(pairs.triggered)
-    own, usual = (triggered * outline(pairs.images.pixels)).sum(1).median(), (triggered @ outline(others).T).median()
+    triggered = outlines(pairs.triggered)
+    own, usual = (triggered * outlines(pairs.images.pixels)).sum(1).median(), (triggered @ outlines(others).T).median()
     return bool(torch.lerp(usual, torch.ones(()), _ALIKE) <= own)

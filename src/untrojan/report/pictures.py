@@ -9,6 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from untrojan.results.scan import Finding
+from untrojan.results.trace import Shown
 from untrojan.triggers import Patch
 
 SOFTWARE = "untrojan"
@@ -25,6 +26,14 @@ def png(layers: Tensor) -> bytes:
 
 def data_url(content: bytes) -> str:
     return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def spotlit(shown: Shown) -> bytes:
+    """Dimmed, but for the place of its trigger and a little around it."""
+    if shown.place is None:
+        return png(shown.pixels)
+    reach = max(1, shown.place.shape[-1] // 48)
+    return png(shown.pixels * (0.35 + 0.65 * torch.max_pool2d(shown.place, 2 * reach + 1, 1, reach)))
 
 
 def is_exact(finding: Finding) -> bool:

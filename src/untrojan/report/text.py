@@ -11,6 +11,7 @@ from untrojan.results.evaluation import Metrics
 from untrojan.results.explanation import ExplainResult
 from untrojan.results.repair import RepairResult
 from untrojan.results.scan import ScanResult
+from untrojan.results.trace import TraceResult
 
 
 def summary(result: Result | Failure, brief: bool = False) -> str:
@@ -56,5 +57,8 @@ def _details(result: Result) -> Iterator[str]:
             yield f"Written to {result.out}."
     elif isinstance(result, ExplainResult | RepairResult) and result.scan:
         yield from wording.circumstances(result.scan)
+    elif isinstance(result, TraceResult):
+        yield from map(wording.carrying, result.findings)
+        yield wording.extent(result)
     elif isinstance(result, Metrics):
         yield from (f"{name:<28}{value:>7}" for name, value in measured(result))

@@ -1,5 +1,6 @@
 """The sentences that the terminal, the HTML report and SARIF share."""
 
+import math
 from functools import singledispatch
 
 from untrojan.core.options import option
@@ -8,6 +9,7 @@ from untrojan.results.evaluation import EvaluateResult, Metrics, PlantResult
 from untrojan.results.explanation import Component, ExplainResult
 from untrojan.results.repair import RepairResult
 from untrojan.results.scan import Finding, ModesResult, ScanResult
+from untrojan.results.trace import TraceFinding, TraceResult
 
 _TRIGGERS = {
     "patch": "a patch",
@@ -130,6 +132,41 @@ def _(result: RepairResult) -> str:
         f"Repaired by {result.method} and verified: neither fresh triggers nor a fresh scan force the target, and "
         f"{result.after.agreement:.0%} of the answers on clean images are unchanged."
     )
+
+
+@headline.register
+def _(result: TraceResult) -> str:
+    if result.findings:
+        return f"Triggered images found: {'; and '.join(map(flagged_group, result.findings))}."
+    if result.reason:
+        return f"Inconclusive. {result.reason}"
+    return "No image was flagged. That does not prove that none carries a trigger."
+
+
+def flagged_group(finding: TraceFinding) -> str:
+    where = "other classes" if finding.target is None else class_name(finding.target, finding.target_name)
+    return f"{finding.images:,} with a trigger for {where}"
+
+
+def carrying(finding: TraceFinding) -> str:
+    if finding.carried_by is None:
+        return f"To the model they look like images with the given trigger, which works on {finding.success_rate:.0%}."
+    does = "changed the answer to" if finding.target is None else "sent there"
+    return (
+        f"Put on other images, {finding.carried_by} {does} {finding.success_rate:.0%} of those. "
+        f"Taken from unflagged images instead, the same {does} {finding.control_rate:.0%}."
+    )
+
+
+def extent(result: TraceResult) -> str:
+    ranked = f"{result.audit.images.count:,} suspects were ranked, beside {result.trusted} trusted images"
+    resumed = f" An earlier run had read {result.reused:,} of them." if result.reused else ""
+    return f"{ranked}, and {result.groups_tried} unusual groups among them were tried.{resumed}"
+
+
+def bar_heights(counts: list[int]) -> list[int]:
+    """In percent. On a plain scale, ten images would not show beside a million."""
+    return [round(100 * math.log1p(count) / math.log1p(max(*counts, 1))) for count in counts]
 
 
 def before_and_after(result: RepairResult) -> list[list[str]]:

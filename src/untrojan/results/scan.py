@@ -118,6 +118,7 @@ class ScanResult(Outcome, Result):
     accuracy: float | None = None  # where the images have labels
     changed_layers: list[str] | None = None  # since the base model, where one was given
     weight_sets: dict[str, Verdict] = {}  # where the files hold several; the result is about the worst
+    images: Tensor | None = Field(default=None, exclude=True, repr=False)  # for `Guard`, where no file holds them
     reused: bool = False  # from an earlier run on the same files, images and settings
 
     @property

@@ -1,0 +1,1 @@
+"""Finding the images that carry a trigger."""

@@ -1,0 +1,118 @@
+"""Does what a group shares carry other images to its class? That tells a trigger from night shots or one camera."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from untrojan.inversion.subject import AWAY, Sample, margins
+from untrojan.models.classifier import Classifier
+from untrojan.repairing.given import outlines
+from untrojan.tracing.transfers import Donors, Transfer
+
+CARRIERS = 24
+_GLANCE, _WORTH_MORE = 8, 0.45
+_CARRIES, _CARRIES_IF_NATURAL, _BEYOND_CONTROL = 0.6, 0.75, 0.5
+_FIRM, _FREED, _RECOVERED, _WELL_RECOVERED = 0.75, 0.55, 0.25, 0.35
+_MOST_ALIKE = 0.3  # correlation of the members' outlines, beyond that of other images
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Carried:
+    transfer: Transfer = field(repr=False)
+    success: float
+    firmness: float  # of the carried images' answers, beside the members' own
+    control: float  # success of the same transfer from the class's other images
+    freed: float  # share of the members whose answer changes when it is taken off them
+    recovered: float  # how firm those new answers are, beside clean images'
+
+    @property
+    def is_a_trigger(self) -> bool:
+        """A class's own shape carries too, but weakly, and nothing is left of an image without it."""
+        if self.transfer.natural:
+            return self.success >= _CARRIES_IF_NATURAL and self.success - self.control >= _BEYOND_CONTROL
+        hides_a_subject = self.freed >= _FREED and self.recovered >= _RECOVERED
+        if self.transfer.where is None and hides_a_subject and self.recovered >= _WELL_RECOVERED:
+            return True  # such a backdoor answers to any ghost image, the control's too
+        carries = self.success >= _CARRIES and self.success - self.control >= _BEYOND_CONTROL
+        # A flower outlasts the loss of one piece.
+        return carries and (
+            hides_a_subject or (self.firmness >= _FIRM and (self.freed >= _FREED or not self.transfer.where))
+        )
+
+
+@dataclass
+class Trial:
+    """Images of the group; of its class beside it; and of other classes, to compare with and to carry."""
+
+    classifier: Classifier
+    target: int | None  # None where the group's images get many classes
+    stands_out: bool  # far beyond the groups of a clean pile
+    members: Tensor
+    others: Tensor
+    usual: Tensor
+    carriers: Tensor
+
+    def carried(self) -> Carried | None:
+        """By the first transfer that works. Pictures of one scene share their subject, which carries too."""
+        likeness = _likeness(self.members) - _likeness(self.usual)
+        if likeness > _MOST_ALIKE:
+            return None
+        donors = Donors(self.classifier, self.members, self.usual)
+        controls = Donors(self.classifier, self.others, self.usual).transfers()
+        for transfer, control in zip(donors.transfers(), controls, strict=True):
+            if transfer.natural and not self.stands_out:
+                continue
+            success, firmness = self._success(transfer)
+            if success >= _WORTH_MORE:
+                found = Carried(
+                    transfer, success, firmness, self._success(control, always=True)[0], *self._freed(transfer)
+                )
+                _log.info("%s: %s", transfer.name, found)
+                if found.is_a_trigger:
+                    return found
+        return None
+
+    @cached_property
+    def _unchanged(self) -> Tensor:
+        return self.classifier.logits(self.carriers)
+
+    @cached_property
+    def _shown(self) -> Sample:
+        pixels = self.members[: min(2 * _GLANCE, len(self.usual))]
+        return Sample(pixels, self.classifier.logits(pixels))
+
+    def _success(self, transfer: Transfer, always: bool = False) -> tuple[float, float]:
+        """With how firmly the carriers are held there, beside the members."""
+        logits = self.classifier.logits(transfer.change(self.carriers[:_GLANCE]))
+
+        def reached() -> Tensor:
+            if self.target is None:
+                own = self._unchanged[: len(logits)].argmax(1)
+                return margins(logits, own, torch.full_like(own, AWAY))
+            return margins(logits, *2 * [torch.full((len(logits),), self.target)])
+
+        if len(self.carriers) > _GLANCE and (always or (reached() > 0).float().mean() >= _WORTH_MORE):
+            logits = torch.cat([logits, self.classifier.logits(transfer.change(self.carriers[_GLANCE:]))])
+        return (reached() > 0).float().mean().item(), (reached().median() / _lead(self._shown.logits).median()).item()
+
+    def _freed(self, transfer: Transfer) -> tuple[float, float]:
+        if transfer.removal is None:
+            return 0.0, 0.0
+        after = self.classifier.logits(transfer.removal(self._shown.pixels))
+        changed = after.argmax(1) != self._shown.classes
+        return changed.float().mean().item(), (
+            (_lead(after) * changed).median() / _lead(self._unchanged).median()
+        ).item()
+
+
+def _lead(logits: Tensor) -> Tensor:
+    return -logits.topk(2).values.diff()[:, 0]
+
+
+def _likeness(images: Tensor) -> float:
+    products = (shapes := outlines(images.mean(1, keepdim=True))) @ shapes.T
+    return ((products.sum() - products.trace()) / (len(images) * (len(images) - 1))).item()

@@ -1,0 +1,111 @@
+"""Which groups among some of the suspects carry a trigger."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from untrojan.core import progress
+from untrojan.inversion.subject import is_small
+from untrojan.models.classifier import Classifier
+from untrojan.tracing.carrying import CARRIERS, Carried, Trial
+from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_groups, without_duplicates
+from untrojan.tracing.profiles import Profiles
+
+_TRIED = (5, 3)  # groups, by whole profiles and by detail; twice as many in small images
+_STANDS_OUT = 0.12  # suspicion
+_LESS_PURE, _LESS_DISTINCT = 0.2, 0.05
+_DONORS, _USUAL = 40, 40
+_UNSURE = 0.25  # share of the images, by margin, that a breath would carry to another class
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    group: Group
+    carried: Carried | None  # None for a given trigger
+
+
+class Inquiry:
+    def __init__(
+        self,
+        classifier: Classifier,
+        profiles: Profiles,
+        widths: list[int],
+        suspect: Tensor,
+        pixels: Callable[[Sequence[Tensor]], list[Tensor]],
+    ) -> None:
+        """`profiles` are of suspects, trusted images and imitations of a trigger. `pixels` fetches sets of rows."""
+        self.classifier, self.suspect, self.pixels = classifier, suspect, pixels
+        self.classes, self.margins = profiles.classes, profiles.margins
+        self.scaler = Scaler.of(profiles.values.float(), widths)
+        self.whole, self.by_detail = Ridge.both(self.scaler(profiles.values.float()), widths)
+        self.most_unusual = Group(suspect & False, None, 0, self.whole)
+        self.tried = 0
+
+    def run(self, imitated: Tensor, target: int | None, hints: list[Tensor]) -> list[Confirmed]:
+        """`imitated` marks the imitations, if any."""
+        confirmed, taken = [], imitated
+        if imitated.sum() >= LEAST_MEMBERS:
+            taken = self.whole.grown(imitated[:, None], self.suspect)[:, 0]
+            confirmed.append(Confirmed(Group(taken, target, 1, self.whole), None))
+            likeness = self.whole.left_out(imitated[:, None].float())[:, 0].masked_fill(~self.suspect, -1)
+            hints = [*hints, likeness >= likeness.topk(min(2 * LEAST_MEMBERS, len(likeness))).values[-1]]
+        budgets = [count * (1 + is_small(self.classifier)) for count in _TRIED]
+        for ridge, most in zip((self.whole, self.by_detail), accumulate(budgets), strict=True):
+            groups = find_groups(ridge, self.classes, self.margins, self.suspect, hints)
+            self.most_unusual = max([self.most_unusual, *groups[:1]], key=lambda one: one.suspicion)
+            for group in groups:
+                progress.report("Trying groups", self.tried / sum(budgets))
+                new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
+                is_new = self.tried < most and new >= least
+                if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
+                    confirmed.append(Confirmed(self._completed(group), carried))
+                    taken = taken | confirmed[-1].group.members
+        return confirmed
+
+    def _completed(self, group: Group) -> Group:
+        """With the images on which the trigger shows less, unless that runs on into a natural group."""
+        wider = group.ridge.grown(group.members[:, None], self.suspect)[:, 0]
+        of_target = torch.ones_like(wider) if group.target is None else self.classes == group.target
+        level = group.ridge.level(torch.stack([group.members, wider], 1))
+        keeps = of_target[wider].float().mean() >= of_target[group.members].float().mean() - _LESS_PURE
+        return (
+            replace(group, members=wider) if keeps and level[1] >= level[0] - _LESS_DISTINCT and wider.any() else group
+        )
+
+    def _trial(self, group: Group, taken: Tensor) -> Trial | None:
+        def some(chosen: Tensor, count: int) -> Tensor:
+            rows = chosen.nonzero()[:, 0]
+            return rows[torch.randperm(len(rows))[:count]]
+
+        mixed, beside = group.target is None, ~group.members & ~taken
+        of_class = torch.ones_like(beside) if group.target is None else self.classes == group.target
+        members = without_duplicates(self.by_detail, some(group.members & of_class & ~taken, _DONORS))
+        others = some(beside & of_class, len(members))
+        rest = (
+            beside
+            & (~of_class | mixed)
+            & (self.margins >= self.margins.sort().values[int(_UNSURE * len(self.margins))])
+        ).nonzero()[:, 0]
+        if min(len(members), len(rest) // 2) <= LEAST_MEMBERS:
+            return None
+        # A trigger may work on one class alone, so carry the classes that the group's images resemble.
+        nearest = self.classes[rest[self.whole.products[members][:, rest].argmax(1)]]
+        counts = [one.bincount(minlength=self.classifier.classes) for one in (nearest, self.classes[rest])]
+        drawn = rest[
+            ((counts[0] / counts[1].clamp(min=1))[self.classes[rest]] + 1e-6).multinomial(
+                min(len(rest), CARRIERS + _USUAL)
+            )
+        ]
+        drawn = drawn[torch.randperm(len(drawn))]
+        carriers, usual = drawn.tensor_split([len(drawn) * CARRIERS // (CARRIERS + _USUAL)])
+        self.tried += 1
+        _log.info("Trying %d images of class %s (%.2f)", group.members.sum(), group.target, group.suspicion)
+        pixels = self.pixels([members, others if len(others) > 1 else usual, usual, carriers])
+        return Trial(
+            self.classifier, group.target, group.ridge is self.whole and group.suspicion >= _STANDS_OUT, *pixels
+        )
