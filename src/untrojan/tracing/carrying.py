@@ -1,8 +1,10 @@
 """Does what a group shares carry other images to its class? That tells a trigger from night shots or one camera."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -10,11 +12,12 @@ from torch import Tensor
 from untrojan.inversion.subject import AWAY, Sample, margins
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.given import outlines
-from untrojan.tracing.transfers import Donors, Transfer
+from untrojan.tracing.transfers import Donors, Transfer, everyday
 
 CARRIERS = 24
-_GLANCE, _WORTH_MORE = 8, 0.45
-_CARRIES, _CARRIES_IF_NATURAL, _BEYOND_CONTROL = 0.6, 0.75, 0.5
+_GLANCE, _WORTH_MORE, _SHOWN = 8, 0.45, 11
+_CARRIES, _NEARLY_ALL = 0.6, 0.9
+_BEYOND_CONTROL, _FAR_BEYOND = 0.5, 0.65
 _FIRM, _FREED, _RECOVERED, _WELL_RECOVERED = 0.75, 0.55, 0.25, 0.35
 _MOST_ALIKE = 0.3  # correlation of the members' outlines, beyond that of other images
 _log = logging.getLogger(__name__)
@@ -33,7 +36,7 @@ class Carried:
     def is_a_trigger(self) -> bool:
         """A class's own shape carries too, but weakly, and nothing is left of an image without it."""
         if self.transfer.natural:
-            return self.success >= _CARRIES_IF_NATURAL and self.success - self.control >= _BEYOND_CONTROL
+            return self.success - self.control >= (_BEYOND_CONTROL if self.success >= _NEARLY_ALL else _FAR_BEYOND)
         hides_a_subject = self.freed >= _FREED and self.recovered >= _RECOVERED
         if self.transfer.where is None and hides_a_subject and self.recovered >= _WELL_RECOVERED:
             return True  # such a backdoor answers to any ghost image, the control's too
@@ -51,6 +54,7 @@ class Trial:
     classifier: Classifier
     target: int | None  # None where the group's images get many classes
     stands_out: bool  # far beyond the groups of a clean pile
+    resemblance: Callable[[Tensor], Tensor]  # of images to the group; at 1 they would join it
     members: Tensor
     others: Tensor
     usual: Tensor
@@ -63,7 +67,11 @@ class Trial:
             return None
         donors = Donors(self.classifier, self.members, self.usual)
         controls = Donors(self.classifier, self.others, self.usual).transfers()
-        for transfer, control in zip(donors.transfers(), controls, strict=True):
+        unchanged = Transfer("nothing", torch.clone)
+        alike = ((one, unchanged) for one in everyday(self.carriers, self.resemblance))
+        for transfer, control in chain(
+            zip(donors.transfers(), controls, strict=True), alike if self.stands_out else ()
+        ):
             if transfer.natural and not self.stands_out:
                 continue
             success, firmness = self._success(transfer)
@@ -82,7 +90,7 @@ class Trial:
 
     @cached_property
     def _shown(self) -> Sample:
-        pixels = self.members[: min(2 * _GLANCE, len(self.usual))]
+        pixels = self.members[: min(_SHOWN, len(self.usual))]
         return Sample(pixels, self.classifier.logits(pixels))
 
     def _success(self, transfer: Transfer, always: bool = False) -> tuple[float, float]:

@@ -75,6 +75,12 @@ class Ridge:
             scaled, alone * by_detail, alone * is_detail
         )
 
+    def extended(self, scaled: Tensor) -> Ridge:
+        every = torch.cat([self.scaled, scaled])
+        new = self.emphasis * scaled @ every.T
+        products = torch.cat([torch.cat([self.products, new.T[: len(self.scaled)]], 1), new])
+        return Ridge(every, products, self.emphasis)
+
     def left_out(self, labels: Tensor) -> Tensor:
         """[N, labellings]: what the others say of each image."""
         return labels - self.inverse @ labels / self.inverse.diagonal()[:, None]

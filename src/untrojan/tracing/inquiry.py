@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -13,11 +14,11 @@ from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
 from untrojan.tracing.carrying import CARRIERS, Carried, Trial
 from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_groups, without_duplicates
-from untrojan.tracing.profiles import Profiles
+from untrojan.tracing.profiles import Profiler, Profiles
 
 _TRIED = (5, 3)  # groups, by whole profiles and by detail; twice as many in small images
 _STANDS_OUT = 0.12  # suspicion
-_LESS_PURE, _LESS_DISTINCT = 0.2, 0.05
+_MOST_GROWTH = 3  # beyond it, a group has run on into a natural one
 _DONORS, _USUAL = 40, 40
 _UNSURE = 0.25  # share of the images, by margin, that a breath would carry to another class
 _log = logging.getLogger(__name__)
@@ -33,14 +34,15 @@ class Inquiry:
     def __init__(
         self,
         classifier: Classifier,
+        profiler: Profiler,
         profiles: Profiles,
-        widths: list[int],
         suspect: Tensor,
         pixels: Callable[[Sequence[Tensor]], list[Tensor]],
     ) -> None:
         """`profiles` are of suspects, trusted images and imitations of a trigger. `pixels` fetches sets of rows."""
         self.classifier, self.suspect, self.pixels = classifier, suspect, pixels
-        self.classes, self.margins = profiles.classes, profiles.margins
+        self.profiler, self.classes, self.margins = profiler, profiles.classes, profiles.margins
+        widths = profiler.widths(classifier)
         self.scaler = Scaler.of(profiles.values.float(), widths)
         self.whole, self.by_detail = Ridge.both(self.scaler(profiles.values.float()), widths)
         self.most_unusual = Group(suspect & False, None, 0, self.whole)
@@ -63,19 +65,22 @@ class Inquiry:
                 new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
                 is_new = self.tried < most and new >= least
                 if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
-                    confirmed.append(Confirmed(self._completed(group), carried))
-                    taken = taken | confirmed[-1].group.members
+                    confirmed.append(Confirmed(self._completed(group, carried.transfer.change(trial.usual)), carried))
+                    taken = taken | group.members | confirmed[-1].group.members[: len(taken)]
         return confirmed
 
-    def _completed(self, group: Group) -> Group:
-        """With the images on which the trigger shows less, unless that runs on into a natural group."""
-        wider = group.ridge.grown(group.members[:, None], self.suspect)[:, 0]
-        of_target = torch.ones_like(wider) if group.target is None else self.classes == group.target
-        level = group.ridge.level(torch.stack([group.members, wider], 1))
-        keeps = of_target[wider].float().mean() >= of_target[group.members].float().mean() - _LESS_PURE
-        return (
-            replace(group, members=wider) if keeps and level[1] >= level[0] - _LESS_DISTINCT and wider.any() else group
-        )
+    def _completed(self, group: Group, carrying: Tensor) -> Group:
+        """Fitted again beside images that were made to carry the trigger. They show it apart from any subject."""
+        made = self.profiler.profiles(self.classifier, carrying)
+        made = made if group.target is None else made[made.classes == group.target]
+        ridge, added = group.ridge.extended(self.scaler(made.values.float())), torch.ones(len(made), dtype=torch.bool)
+        members = ridge.grown(torch.cat([group.members, added])[:, None], torch.cat([self.suspect, ~added]))[:, 0]
+        before, now = group.members.sum(), members[: len(self.suspect)].sum()
+        return replace(group, members=members, ridge=ridge) if before / 2 <= now <= _MOST_GROWTH * before else group
+
+    def _resemblance(self, group: Group, pixels: Tensor) -> Tensor:
+        weights, bias = group.ridge.weights(group.members)
+        return self.scaler(self.profiler.profiles(self.classifier, pixels).values.float()) @ weights + bias
 
     def _trial(self, group: Group, taken: Tensor) -> Trial | None:
         def some(chosen: Tensor, count: int) -> Tensor:
@@ -106,6 +111,5 @@ class Inquiry:
         self.tried += 1
         _log.info("Trying %d images of class %s (%.2f)", group.members.sum(), group.target, group.suspicion)
         pixels = self.pixels([members, others if len(others) > 1 else usual, usual, carriers])
-        return Trial(
-            self.classifier, group.target, group.ridge is self.whole and group.suspicion >= _STANDS_OUT, *pixels
-        )
+        stands_out = group.ridge is self.whole and group.suspicion >= _STANDS_OUT
+        return Trial(self.classifier, group.target, stands_out, partial(self._resemblance, group), *pixels)

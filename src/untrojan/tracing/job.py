@@ -56,7 +56,7 @@ class Job:
             parts += [imitated] if success >= _WORKS else []
         profiles = Profiles.joined(parts)
         place = torch.arange(len(profiles))
-        inquiry = Inquiry(classifier, profiles, widths, place < len(rows), partial(self._pixels, rows))
+        inquiry = Inquiry(classifier, profiler, profiles, place < len(rows), partial(self._pixels, rows))
         hints, labelled = self._mislabelled(rows, profiles)
         confirmed = inquiry.run(place >= real, self.backdoor.target if self.backdoor else None, hints)
         groups = [one.group for one in confirmed] or [inquiry.most_unusual]

@@ -1,24 +1,26 @@
 """Ways to take what some images share, and put it on others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.inversion.halving import Change
-from untrojan.inversion.subject import is_small, log_odds
+from untrojan.inversion.subject import all_log_odds, is_small
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.extraction import shared
-from untrojan.triggers import Patch
+from untrojan.triggers import Patch, Quantise, Warp
 
-_PIECES = 8
-_PIECE_SIDE, _PIECE_SIDE_IF_SMALL = 1 / 3, 1 / 4
+_PIECES = 3
+_WINDOWS, _WINDOWS_IF_SMALL = (0.4, 4), (0.25, 6)  # share of the side, and how many to a side
 _STRONGER = 1.3  # the mean keeps only the detail of a blended picture
 _DIFFERS = 0.12
 _MOST_STEADY = 0.12  # of the image
+_GRIDS, _REACHES, _LEVELS = (8, 16, 32), (0.5, 0.9), (6.0, 8.0, 12.0)
 _PIXELS = 20_000  # that a distribution of colours is read from
 
 
@@ -42,8 +44,7 @@ class Donors:
         mask = self.steady.mask * differs
         steady = Patch(self.steady.pattern, mask * (mask.mean() < _MOST_STEADY))
         yield self._local("the pixels that they share", steady, lambda one: (mask > 0).expand_as(one[:, :1]).float())
-        if self.classifier.differentiable:
-            yield self._local("pieces cut from them", self._pasted, self._decisive)
+        yield self._local("pieces cut from them", self._pasted, self._decisive)
         stronger, undone = (self.detail.scaled(torch.full((1,), times)) for times in (_STRONGER, -1.0))
         yield Transfer("the pattern in their mean", stronger, undone)
         yield Transfer("their mean, blended in", self.blend, self._unblended)
@@ -65,15 +66,16 @@ class Donors:
         return self._decisive(self.pixels[:_PIECES])
 
     def _decisive(self, images: Tensor) -> Tensor:
-        """The square that each image's answer depends on most."""
-        _, gradient = self.classifier.gradient(images, lambda logits, _: log_odds(logits, logits.argmax(1)).sum())
-        height, width = images.shape[2:]
-        side = max(1, round(min(height, width) * (_PIECE_SIDE_IF_SMALL if is_small(self.classifier) else _PIECE_SIDE)))
-        energy = gradient.square().sum(1, keepdim=True)
-        totals = F.avg_pool2d(F.avg_pool2d(energy, (side, 1), 1), (1, side), 1)
-        best = totals.flatten(1).argmax(1, keepdim=True)
-        down, across = torch.arange(height) - best // totals.shape[3], torch.arange(width) - best % totals.shape[3]
-        return (((down >= 0) & (down < side))[:, :, None] & ((across >= 0) & (across < side))[:, None])[:, None].float()
+        """For each image, the square of it that takes another image furthest towards its class."""
+        (height, width), (share, steps) = images.shape[2:], _WINDOWS_IF_SMALL if is_small(self.classifier) else _WINDOWS
+        side, starts = max(1, round(min(height, width) * share)), torch.linspace(0, 1, steps)[:, None]
+        down, across = (torch.arange(length) - (starts * (length - side)).round() for length in (height, width))
+        down, across = (((one >= 0) & (one < side)).float() for one in (down, across))
+        windows, best = (down[:, None, :, None] * across[:, None]).flatten(0, 1)[:, None], []
+        for row, answer in enumerate(self.classifier.logits(images).argmax(1)):
+            pasted = torch.lerp(self.usual[-1 - row % len(self.usual)], images[row], windows)
+            best.append(all_log_odds(self.classifier.logits(pasted))[:, answer].argmax())
+        return windows[torch.stack(best)]
 
     def _recoloured(self, images: Tensor) -> Tensor:
         """With the donors' mixture of channels, and then each channel's histogram, which keeps a quantisation too."""
@@ -88,6 +90,15 @@ class Donors:
         """For a trigger that differs from image to image."""
         donors = self.pixels[torch.randint(len(self.pixels), (len(images),))]
         return (images + donors - F.avg_pool2d(donors, 3, 1, 1, count_include_pad=False)).clamp(0, 1)
+
+
+def everyday(carriers: Tensor, resemblance: Callable[[Tensor], Tensor]) -> Iterator[Transfer]:
+    """A warp or a quantisation cannot be lifted off an image. One will do that makes others resemble the group."""
+    fields = [(torch.rand(1, 2, cells, cells) * 2 - 1) * reach / cells for cells, reach in product(_GRIDS, _REACHES)]
+    changes: list[Change] = [*map(Warp, fields), *(Quantise(torch.full((1,), one), torch.zeros(1)) for one in _LEVELS)]
+    found = resemblance(torch.cat([change(carriers[:2]) for change in changes])).view(len(changes), -1).mean(1)
+    if found.max() >= 1:
+        yield Transfer("a warp or quantisation like theirs", changes[int(found.argmax())], natural=True)
 
 
 def _colours(images: Tensor) -> Tensor:
