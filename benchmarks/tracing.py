@@ -4,6 +4,7 @@ Sections: families, clean, peers, missed, retrain, speed. The peers need `advers
 """
 
 import argparse
+import random
 import re
 import tempfile
 from collections import defaultdict
@@ -25,10 +26,11 @@ from untrojan.core.seeding import seeded
 from untrojan.images.imageset import decode_entries
 from untrojan.images.piles import read_pile
 
-# The repair's test models that have 1,200 images or more, and the trace's own.
-_FINE_TUNED = r"^trace-test|^repair-test-0(0[02-579]|1[0-4])"
-_RETRAINED = "^(trace-test-000|repair-test-0(03|12))"
+# Some of the repair's test models, which have 1,200 images or more, and the trace's own.
+_FINE_TUNED = r"^trace-test|^repair-test-0(0[0459]|1[0234])"
+_RETRAINED = "^(trace-test-000|repair-test-0(04|12))"
 _USUAL_RATE, _FALSE_ALARMS = 0.04, 0.005
+_MANY = (2000, 20_000)
 _STRIPPED = 20, 100  # triggered and clean images
 
 
@@ -132,31 +134,36 @@ def retrain(_: list[Case]) -> None:
 
 
 def _speed(case: Case) -> dict:
-    pile, found = piles.pile(case, model := case.load(), _USUAL_RATE), {}
-    with tempfile.TemporaryDirectory() as home:
-        folder, out = Path(home, "suspects"), Path(home, "out")
-        folder.mkdir()
-        for start, stop in ((0, 2000), (2000, 20_000)):
-            for number in range(start, stop):  # each round through the pile is shifted, so that none is a duplicate
-                shifted = pile.pixels[number % piles.SIZE].roll(divmod(number // piles.SIZE, 5), (1, 2))
-                to_pil_image(shifted).save(folder / f"{number}.jpg", quality=95)
-            run = common.fresh_process("trace", case.path, "--suspects", folder, "--out", out)
-            found[str(stop)] = {key: run[key] for key in ("seconds", "peak_gb", "findings")}
+    """On CIFAR-10's training images, at the model's size, as the only set here that has so many."""
+    model, found = case.load(), {}
+    pile, (backdoor,) = piles.pile(case, model, _USUAL_RATE), case.backdoors(model)
+    with tempfile.TemporaryDirectory() as home, seeded(0):
+        folder = Path(home)
+        entries = read_pile(common.images_path("cifar10", "train")).shards(_MANY[-1])
+        for number, entry in enumerate(
+            random.Random(0).sample([one for part in entries for one in part], _MANY[-1]), 1
+        ):
+            image = model.geometry.fit(entry.read(None))[None]
+            image = image if number % round(1 / _USUAL_RATE) else backdoor.trigger(image)
+            to_pil_image(image[0]).save(folder / f"{number}.png", compress_level=1)
+            if number in _MANY:
+                run = common.fresh_process("trace", case.path, "--suspects", folder)
+                found[str(number)] = {key: run[key] for key in ("seconds", "peak_gb", "findings")}
 
         def infer() -> None:
             plain = case.load()
             for entries in read_pile(folder).shards(plain.batch):
                 plain(decode_entries(entries, plain.geometry).pixels)
 
-        guard, batch = untrojan.Guard(model, out / "guard.safetensors"), pile.pixels[:32]
+        guard, batch = untrojan.Guard(model, untrojan.trace(model, pile.pixels)), pile.pixels[:32]
         timings = [[seconds(partial(one, batch)) for one in (model, guard)] for _ in range(40)]
         plain, guarded = torch.tensor(timings).median(0).values.tolist()
         return found | {"inference": seconds(infer), "guard": guarded / plain}
 
 
 def speed(_: list[Case]) -> None:
-    (case,) = fine_tuned("^trace-test-000")
-    print(case.name, common.cached(f"timings/trace-{case.name}", partial(_speed, case)))
+    for case in (*built("^trace/.*resnet-cifar10-pixels"), *fine_tuned("^repair-test-004")):
+        print(case.name, common.cached(f"timings/trace-{case.name}", partial(_speed, case)), flush=True)
 
 
 def main() -> None:
