@@ -1,4 +1,4 @@
-"""An image's profile: its fine detail, and each channel's mean and maximum at several depths of the network."""
+"""An image's profile: its fine detail, its levels, and each channel's mean and maximum at several depths."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ _DEPTHS = (0.15, 0.3, 0.45, 0.6, 0.8, 1.0)
 _MOST_CHANNELS = 512  # of a layer, evenly spread
 _DETAIL_SIDE, _SAMPLED_SIDE = 128, 64  # at most
 _FAINT = 0.008  # an edge counts fully from about this contrast
+_LEVELS, _LEVELS_SIDE = 48, 32
 _LARGEST = 6e4  # that float16 holds
 
 
@@ -77,8 +78,8 @@ class Profiler:
         parts = (
             found.inputs[layer].reshape(len(pixels), -1, found.inputs[layer].shape[-1]).mean(1) for layer in self.layers
         )
-        detail = _detail(pixels.to(classifier.device))
-        return found.logits, [detail, *(part.nan_to_num(0).clamp(-_LARGEST, _LARGEST) for part in parts)]
+        pixels, parts = pixels.to(classifier.device), (part.nan_to_num(0).clamp(-_LARGEST, _LARGEST) for part in parts)
+        return found.logits, [_detail(pixels), _levels(pixels), *parts]
 
 
 def _detail(pixels: Tensor) -> Tensor:
@@ -87,6 +88,13 @@ def _detail(pixels: Tensor) -> Tensor:
     down, across = (-(-side // _SAMPLED_SIDE) for side in grey.shape[2:])
     around = F.avg_pool2d(grey, 3, (down, across), 1, count_include_pad=False)
     return ((grey[..., ::down, ::across] - around) / _FAINT).tanh().flatten(1)
+
+
+def _levels(pixels: Tensor) -> Tensor:
+    """Which values each colour takes. A photograph has nearly all, and a filter or a quantisation leaves gaps."""
+    down, across = (-(-side // _LEVELS_SIDE) for side in pixels.shape[2:])
+    bins = (pixels[..., ::down, ::across].flatten(2) * _LEVELS).long().clamp_(0, _LEVELS - 1)
+    return pixels.new_zeros(*bins.shape[:2], _LEVELS).scatter_(2, bins, 1).flatten(1)
 
 
 def _as_tokens(layer: nn.Module, inputs: Tensor) -> Tensor:
