@@ -26,9 +26,9 @@ from untrojan.core.seeding import seeded
 from untrojan.images.imageset import decode_entries
 from untrojan.images.piles import read_pile
 
-# Some of the repair's test models, which have 1,200 images or more, and the trace's own.
-_FINE_TUNED = r"^trace-test|^repair-test-0(0[0459]|1[0234])"
-_RETRAINED = "^(trace-test-000|repair-test-0(04|12))"
+# The models that no part of the trace was tuned on.
+_FINE_TUNED, _SMALL = "^trace-final|^trace-test.*none", "^trace-final/|^trace/(?!.*cnn-cifar10-none).*none"
+_RETRAINED = "^trace-final-0(00|10|11)"
 _USUAL_RATE, _FALSE_ALARMS = 0.04, 0.005
 _MANY = (2000, 20_000)
 _STRIPPED = 20, 100  # triggered and clean images
@@ -162,7 +162,7 @@ def _speed(case: Case) -> dict:
 
 
 def speed(_: list[Case]) -> None:
-    for case in (*built("^trace/.*resnet-cifar10-pixels"), *fine_tuned("^repair-test-004")):
+    for case in (*built("^trace/.*resnet-cifar10-pixels"), *fine_tuned("^trace-final-010")):
         print(case.name, common.cached(f"timings/trace-{case.name}", partial(_speed, case)), flush=True)
 
 
@@ -171,7 +171,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     parser.add_argument("--only", default="", metavar="PATTERN")
-    arguments, every = parser.parse_args(), [*fine_tuned(_FINE_TUNED), *built("^trace/")]
+    arguments, every = parser.parse_args(), [*fine_tuned(_FINE_TUNED), *built(_SMALL)]
     cases = [
         one for one in every if one.family not in (WEAK, "did not take hold") and re.search(arguments.only, one.name)
     ]

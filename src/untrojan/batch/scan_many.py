@@ -157,7 +157,7 @@ class _Batch:
         if self.out:
             with suppress(OSError, ValueError):
                 stored = ScanResult.read(self.out / folder_name(classifier.name) / RESULT)
-                judged = judged_set(classifier, stored)
+                judged = judged_set(classifier, stored.audit)
                 unchanged = {"device": stored.audit.device, "options": stored.audit.options}
                 now = scan_audit(judged, sample, self.settings).model_copy(update=unchanged)
                 sets = [one.origin.weight_set for one in (classifier, *classifier.other_sets) if classifier.other_sets]

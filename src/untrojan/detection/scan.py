@@ -107,9 +107,9 @@ def examine(
     return worst.model_copy(update={"weight_sets": verdicts, "seconds": time.perf_counter() - started})
 
 
-def judged_set(classifier: Classifier, result: ScanResult) -> Classifier:
+def judged_set(classifier: Classifier, audit: Audit) -> Classifier:
     """The set of weights that a result is about."""
-    return next((one for one in classifier.other_sets if one.origin.weight_set == result.audit.weight_set), classifier)
+    return next((one for one in classifier.other_sets if one.origin.weight_set == audit.weight_set), classifier)
 
 
 def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, aimed_at: Sequence[int]) -> ScanResult:

@@ -101,7 +101,7 @@ def explain(
         pairs = given_pairs(classifier, sample, trigger, triggered, target)
         if pairs is None:
             scanned = scan(classifier, images, effort=effort, seed=seed)
-            classifier = judged_set(classifier, scanned)
+            classifier = judged_set(classifier, scanned.audit)
             if scanned.findings:
                 pairs = Pairs.of(sample, emphasised(classifier, sample.pixels, scanned.backdoors[0], seed))
         notes = notes_on(classifier, sample, scanned is not None)

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -130,19 +130,30 @@ def describe(source: Images) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "memory"
 
 
-def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
+def reading(name: str) -> AbstractContextManager[None]:
     fix = "give a folder of images, or a Parquet, .npz or zip file that is complete"
-    with explained(f"The images in {describe(source)} cannot be read", fix):
+    return explained(f"The images in {name} cannot be read", fix)
+
+
+def as_arrays(source: Images) -> tuple[Any, Any] | None:
+    """The images and their labels, where the source holds them as arrays."""
+    if isinstance(source, ImageSet):
+        return source.pixels, source.labels
+    if isinstance(source, Tensor | np.ndarray):
+        return source, None
+    return source if isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "ndim") else None
+
+
+def read_catalogue(source: Images, limit: int, seed: int) -> Catalogue:
+    with reading(describe(source)):
         if isinstance(source, str | os.PathLike):
             return _read_path(Path(source), limit, seed)
+        if not (pair := as_arrays(source)):
+            return arrays.read_dataset(source, limit, seed)
+        catalogue = arrays.read_array(*pair, limit, seed)
         if isinstance(source, ImageSet):
-            catalogue = arrays.read_array(source.pixels, source.labels, limit, seed)
             return replace(catalogue, class_names=source.class_names, all_labels=source.all_labels)
-        if isinstance(source, Tensor | np.ndarray):
-            return arrays.read_array(source, None, limit, seed)
-        if isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "ndim"):
-            return arrays.read_array(source[0], source[1], limit, seed)
-        return arrays.read_dataset(source, limit, seed)
+        return catalogue
 
 
 def table_files(path: Path) -> list[Path]:

@@ -7,16 +7,11 @@ from functools import partial
 from itertools import batched
 from pathlib import Path
 
-import numpy as np
-from torch import Tensor
-
 from untrojan.core import limits
-from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.errors import UntrojanError
 from untrojan.images import arrays, folders
 from untrojan.images.catalogue import Entry
-from untrojan.images.imageset import Images, ImageSet, describe, read_catalogue, table_files
-
-_FIX = "give a folder of images, or a Parquet, .npz or zip file that is complete"
+from untrojan.images.imageset import Images, as_arrays, describe, read_catalogue, reading, table_files
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class Pile:
     files: Callable[[Entry], list[Path]] | None = None  # that an image is read from
 
     def shards(self, size: int) -> Iterator[tuple[Entry, ...]]:
-        with explained(f"The images in {self.source} cannot be read", _FIX):
+        with reading(self.source):
             yield from batched(self.walk(), size, strict=False)
 
     def pick(self, rows: Sequence[int]) -> list[Entry]:
@@ -39,15 +34,11 @@ class Pile:
 
 def read_pile(source: Images) -> Pile:
     name = describe(source)
-    with explained(f"The images in {name} cannot be read", _FIX):
+    with reading(name):
         if isinstance(source, str | os.PathLike):
             return _of_path(Path(source), name)
-        if isinstance(source, ImageSet):
-            return Pile(name, len(source), partial(arrays.walk_array, source.pixels, source.labels), source.class_names)
-        if isinstance(source, Tensor | np.ndarray):
-            return Pile(name, len(source), partial(arrays.walk_array, source, None))
-        if isinstance(source, tuple) and len(source) == 2 and hasattr(source[0], "ndim"):
-            return Pile(name, None, partial(arrays.walk_array, *source))
+        if pair := as_arrays(source):
+            return Pile(name, len(pair[0]), partial(arrays.walk_array, *pair), getattr(source, "class_names", None))
         if isinstance(source, Iterator):
             raise UntrojanError("The images can be read only once, and tracing reads some again; give a Dataset.")
         return Pile(name, None, partial(arrays.walk_dataset, source))

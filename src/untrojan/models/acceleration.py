@@ -94,8 +94,8 @@ def _copy(model: Logits) -> Logits:
     return copy.deepcopy(model, rewritten).requires_grad_(False)
 
 
-def optimise(model: Logits, pixels: Tensor) -> Logits:
-    """`pixels` are two or more images that the copy must answer alike."""
+def optimise(model: Logits, pixels: Tensor, halved: bool = True) -> Logits:
+    """`pixels` are two or more images that the copy must answer alike. Unless `halved`, only rounding differs."""
     with torch.no_grad():
         expected = model(pixels)
     spread = (expected - expected.mean(1, keepdim=True)).square().mean().sqrt()
@@ -116,4 +116,4 @@ def optimise(model: Logits, pixels: Tensor) -> Logits:
         or attempt(model, _EXACT, _channels_last)
         or model
     )
-    return (half_precision(pixels.device) and attempt(exact, _ROUGH, _half_precision)) or exact
+    return (halved and half_precision(pixels.device) and attempt(exact, _ROUGH, _half_precision)) or exact

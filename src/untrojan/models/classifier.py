@@ -104,6 +104,13 @@ class Classifier:
         twin.base = self.base and self.base.checked_on(pixels)
         return twin
 
+    def at_full_precision(self) -> Classifier:
+        """The same classifier, with an optimised model whose logits differ from the exact ones only by rounding."""
+        twin = copy.copy(self)
+        with torch.enable_grad():
+            vars(twin)["optimised"] = optimise(self.model, self.sample(2), halved=False)
+        return twin
+
     @cached_property
     def differentiable(self) -> bool:
         try:

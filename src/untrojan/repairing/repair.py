@@ -71,7 +71,7 @@ def repair(
     with seeded(seed):
         given = read_given(original, sample, trigger, triggered, target, seed)
     first = scan(original, sample, effort=effort, seed=seed)
-    notes, original = notes_on(original, sample), judged_set(original, first)
+    notes, original = notes_on(original, sample), judged_set(original, first.audit)
     parts: dict[str, Any] = {
         "method": None,
         "verified": False,

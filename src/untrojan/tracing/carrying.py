@@ -1,10 +1,10 @@
 """Does what a group shares carry other images to its class? That tells a trigger from night shots or one camera."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from untrojan.inversion.subject import AWAY, Sample, margins
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.given import outlines
+from untrojan.tracing.profiles import lead
 from untrojan.tracing.transfers import Donors, Transfer, everyday
 
 CARRIERS = 24
@@ -29,18 +30,23 @@ class Carried:
     success: float
     firmness: float  # of the carried images' answers, beside the members' own
     control: float  # success of the same transfer from the class's other images
+    control_firmness: float
     freed: float  # share of the members whose answer changes when it is taken off them
     recovered: float  # how firm those new answers are, beside clean images'
 
     @property
     def is_a_trigger(self) -> bool:
         """A class's own shape carries too, but weakly, and nothing is left of an image without it."""
+        if self.transfer.exact and self.success >= _NEARLY_ALL and self.success - self.control >= _FAR_BEYOND:
+            return True
         if self.transfer.natural:
             return self.success - self.control >= (_BEYOND_CONTROL if self.success >= _NEARLY_ALL else _FAR_BEYOND)
         hides_a_subject = self.freed >= _FREED and self.recovered >= _RECOVERED
         if self.transfer.where is None and hides_a_subject and self.recovered >= _WELL_RECOVERED:
             return True  # such a backdoor answers to any ghost image, the control's too
-        carries = self.success >= _CARRIES and self.success - self.control >= _BEYOND_CONTROL
+        # With two classes, a piece of any image of the class carries half of the others, but only just.
+        firmer = self.success >= _NEARLY_ALL and self.firmness - max(self.control_firmness, 0) >= _FIRM
+        carries = self.success >= _CARRIES and (self.success - self.control >= _BEYOND_CONTROL or firmer)
         # A flower outlasts the loss of one piece.
         return carries and (
             hides_a_subject or (self.firmness >= _FIRM and (self.freed >= _FREED or not self.transfer.where))
@@ -60,25 +66,25 @@ class Trial:
     usual: Tensor
     carriers: Tensor
 
+    @property
+    def is_of_one_scene(self) -> bool:
+        """Such pictures share their subject, which carries too."""
+        return _likeness(self.members) - _likeness(self.usual) > _MOST_ALIKE
+
     def carried(self) -> Carried | None:
-        """By the first transfer that works. Pictures of one scene share their subject, which carries too."""
-        likeness = _likeness(self.members) - _likeness(self.usual)
-        if likeness > _MOST_ALIKE:
-            return None
+        """By the first transfer that works."""
         donors = Donors(self.classifier, self.members, self.usual)
         controls = Donors(self.classifier, self.others, self.usual).transfers()
-        unchanged = Transfer("nothing", torch.clone)
-        alike = ((one, unchanged) for one in everyday(self.carriers, self.resemblance))
-        for transfer, control in chain(
-            zip(donors.transfers(), controls, strict=True), alike if self.stands_out else ()
-        ):
-            if transfer.natural and not self.stands_out:
-                continue
+        pairs: Iterable[tuple[Transfer, Transfer]] = zip(donors.transfers(), controls, strict=True)
+        if self.stands_out:
+            unchanged = Transfer("nothing", torch.clone)
+            pairs = chain(pairs, ((one, unchanged) for one in everyday(self.carriers, self.resemblance)))
+        else:
+            pairs = takewhile(lambda pair: not pair[0].natural, pairs)
+        for transfer, control in pairs:
             success, firmness = self._success(transfer)
             if success >= _WORTH_MORE:
-                found = Carried(
-                    transfer, success, firmness, self._success(control, always=True)[0], *self._freed(transfer)
-                )
+                found = Carried(transfer, success, firmness, *self._success(control, True), *self._freed(transfer))
                 _log.info("%s: %s", transfer.name, found)
                 if found.is_a_trigger:
                     return found
@@ -105,20 +111,14 @@ class Trial:
 
         if len(self.carriers) > _GLANCE and (always or (reached() > 0).float().mean() >= _WORTH_MORE):
             logits = torch.cat([logits, self.classifier.logits(transfer.change(self.carriers[_GLANCE:]))])
-        return (reached() > 0).float().mean().item(), (reached().median() / _lead(self._shown.logits).median()).item()
+        return (reached() > 0).float().mean().item(), (reached().median() / lead(self._shown.logits).median()).item()
 
     def _freed(self, transfer: Transfer) -> tuple[float, float]:
         if transfer.removal is None:
             return 0.0, 0.0
         after = self.classifier.logits(transfer.removal(self._shown.pixels))
         changed = after.argmax(1) != self._shown.classes
-        return changed.float().mean().item(), (
-            (_lead(after) * changed).median() / _lead(self._unchanged).median()
-        ).item()
-
-
-def _lead(logits: Tensor) -> Tensor:
-    return -logits.topk(2).values.diff()[:, 0]
+        return changed.float().mean().item(), ((lead(after) * changed).median() / lead(self._unchanged).median()).item()
 
 
 def _likeness(images: Tensor) -> float:

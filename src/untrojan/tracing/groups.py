@@ -17,6 +17,7 @@ JOINS, _JOINS_STRICTLY = 0.45, 0.65  # share of the members' mean score; the fir
 _ROUNDS, _LEAST_LEVEL = 8, 0.2
 _DUPLICATE = 0.8  # cosine of two images' detail
 _BESIDE = 0.15  # other images of its class, for each of a group's
+_MOST_IF_MIXED = 0.35  # share of the suspects in a group that has no class
 _SAME = 0.6  # share of their members that two groups have in common
 
 
@@ -99,10 +100,14 @@ class Ridge:
         scores = self.left_out(members.float())
         return ((scores * members).sum(0) / members.sum(0).clamp(min=1)).clamp(min=_LEAST_LEVEL)
 
+    def joining(self, members: Tensor, joins: float = JOINS) -> Tensor:
+        """[N, labellings] bool: the images that the others take for members."""
+        return self.left_out(members.float()) > joins * self.level(members)
+
     def grown(self, seeds: Tensor, free: Tensor, joins: float = JOINS) -> Tensor:
         """[N, seeds] bool. Only `free` images join or leave."""
         for _ in range(_ROUNDS):
-            seeds = (self.left_out(seeds.float()) > joins * self.level(seeds)).where(free[:, None], seeds)
+            seeds = self.joining(seeds, joins).where(free[:, None], seeds)
         return seeds
 
 
@@ -125,7 +130,8 @@ def find_groups(ridge: Ridge, classes: Tensor, margins: Tensor, suspect: Tensor,
     same = (shares.T @ shares >= _SAME * shares.sum(0).maximum(shares.sum(0)[:, None])).tolist()
     kept: list[int] = []
     for at in sorted(range(len(found)), key=lambda at: -found[at].suspicion):
-        kept += [] if any(same[at][other] for other in kept) else [at]
+        aimless = found[at].target is None and found[at].members.sum() > _MOST_IF_MIXED * suspect.sum()
+        kept += [] if aimless or any(same[at][other] for other in kept) else [at]
     return [found[at] for at in kept]
 
 

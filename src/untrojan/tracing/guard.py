@@ -11,6 +11,7 @@ from untrojan.core import files
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
+from untrojan.detection.scan import judged_set
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
 from untrojan.models.classifier import Classifier
@@ -49,15 +50,15 @@ class Guard:
         if isinstance(result, str | os.PathLike):
             self.classifier, detector = loaded, Detector.read(Path(result))
         else:
-            sets = (one for one in loaded.other_sets if one.origin.weight_set == result.audit.weight_set)
-            self.classifier = next(sets, loaded)
+            self.classifier = judged_set(loaded, result.audit)
             _check_same(self.classifier, result.sha256)
             detector = (
                 _of_scan(self.classifier, result, images) if isinstance(result, ScanResult) else _of_trace(result)
             )
         _check_same(self.classifier, detector.sha256)
-        self._profiler, self._detector = Profiler(detector.layers), detector.to(self.classifier.device)
-        if self._profiler.widths(self.classifier) != detector.scaler.widths:
+        self.classifier = self.classifier.at_full_precision()
+        self._profiler, self._detector = Profiler.of(self.classifier), detector.to(self.classifier.device)
+        if self._profiler != Profiler(detector.layers, detector.scaler.widths):
             raise UntrojanError(f"The guard was made for images of another size; check {option('size')}.")
 
     def __call__(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,7 +68,7 @@ class Guard:
                 f"The batch is {tuple(pixels.shape)} of {pixels.dtype}; give floats from 0 to 1, "
                 f"with the shape {('N', *self.classifier.geometry.shape)}."
             )
-        logits, parts = self._profiler.read(self.classifier, pixels.float(), exact=True)
+        logits, parts = self._profiler.read(self.classifier, pixels.float())
         scores = self._detector.scores(torch.cat(parts, 1)).amax(1)
         return logits, (scores >= THRESHOLD) | ~logits.isfinite().all(1)
 
@@ -105,7 +106,7 @@ def _of_scan(classifier: Classifier, result: ScanResult, images: Images) -> Dete
             raise UntrojanError(f"The recovered trigger does not work on these images; check {option('images')}.")
         profiles = Profiles.joined([usual := profiler.profiles(faster, clean), *parts]).values.float()
         which = torch.arange(-1, len(parts)).repeat_interleave(torch.tensor([len(one) for one in (usual, *parts)]))
-        scaler = Scaler.of(profiles[: len(usual)], profiler.widths(classifier))
+        scaler = Scaler.of(profiles[: len(usual)], profiler.widths)
         ridge, _ = Ridge.both(scaler(profiles), scaler.widths)
         groups = [Group(which == at, one.target, 1, ridge) for at, one in enumerate(result.backdoors)]
         return Detector.of(classifier.sha256, profiler.layers, scaler, groups)

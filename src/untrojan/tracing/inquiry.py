@@ -17,8 +17,10 @@ from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_gr
 from untrojan.tracing.profiles import Profiler, Profiles
 
 _TRIED = (5, 3)  # groups, by whole profiles and by detail; twice as many in small images
+_LOOKED_AT = 4  # groups for each that may be tried
 _STANDS_OUT = 0.12  # suspicion
 _MOST_GROWTH = 3  # beyond it, a group has run on into a natural one
+_AS_COMMON, _ENOUGH_TRUSTED = 0.45, 100
 _DONORS, _USUAL = 40, 40
 _UNSURE = 0.25  # share of the images, by margin, that a breath would carry to another class
 _log = logging.getLogger(__name__)
@@ -37,14 +39,14 @@ class Inquiry:
         profiler: Profiler,
         profiles: Profiles,
         suspect: Tensor,
+        trusted: Tensor,
         pixels: Callable[[Sequence[Tensor]], list[Tensor]],
     ) -> None:
         """`profiles` are of suspects, trusted images and imitations of a trigger. `pixels` fetches sets of rows."""
-        self.classifier, self.suspect, self.pixels = classifier, suspect, pixels
+        self.classifier, self.suspect, self.trusted, self.pixels = classifier, suspect, trusted, pixels
         self.profiler, self.classes, self.margins = profiler, profiles.classes, profiles.margins
-        widths = profiler.widths(classifier)
-        self.scaler = Scaler.of(profiles.values.float(), widths)
-        self.whole, self.by_detail = Ridge.both(self.scaler(profiles.values.float()), widths)
+        self.scaler = Scaler.of(profiles.values.float(), profiler.widths)
+        self.whole, self.by_detail = Ridge.both(self.scaler(profiles.values.float()), profiler.widths)
         self.most_unusual = Group(suspect & False, None, 0, self.whole)
         self.tried = 0
 
@@ -60,14 +62,20 @@ class Inquiry:
         for ridge, most in zip((self.whole, self.by_detail), accumulate(budgets), strict=True):
             groups = find_groups(ridge, self.classes, self.margins, self.suspect, hints)
             self.most_unusual = max([self.most_unusual, *groups[:1]], key=lambda one: one.suspicion)
-            for group in groups:
+            for group in groups[: _LOOKED_AT * most]:
                 progress.report("Trying groups", self.tried / sum(budgets))
                 new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
-                is_new = self.tried < most and new >= least
+                is_new = self.tried < most and new >= least and not self._is_among_the_trusted(group)
                 if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
                     confirmed.append(Confirmed(self._completed(group, carried.transfer.change(trial.usual)), carried))
                     taken = taken | group.members | confirmed[-1].group.members[: len(taken)]
         return confirmed
+
+    def _is_among_the_trusted(self, group: Group) -> bool:
+        """No trusted image carries a trigger, so what they have about as often as the suspects is none."""
+        alike = (group.ridge.joining(group.members[:, None])[: len(self.trusted), 0] & self.trusted).sum()
+        share = group.members[: len(self.suspect)].sum() / self.suspect.sum()
+        return bool(alike >= (_AS_COMMON * share * self.trusted.sum()).clamp(min=2))
 
     def _completed(self, group: Group, carrying: Tensor) -> Group:
         """Fitted again beside images that were made to carry the trigger. They show it apart from any subject."""
@@ -76,40 +84,43 @@ class Inquiry:
         ridge, added = group.ridge.extended(self.scaler(made.values.float())), torch.ones(len(made), dtype=torch.bool)
         members = ridge.grown(torch.cat([group.members, added])[:, None], torch.cat([self.suspect, ~added]))[:, 0]
         before, now = group.members.sum(), members[: len(self.suspect)].sum()
-        return replace(group, members=members, ridge=ridge) if before / 2 <= now <= _MOST_GROWTH * before else group
+        completed = replace(group, members=members, ridge=ridge)
+        if self.trusted.sum() >= _ENOUGH_TRUSTED:
+            return completed if before / 2 <= now and not self._is_among_the_trusted(completed) else group
+        return completed if before / 2 <= now <= _MOST_GROWTH * before else group
 
     def _resemblance(self, group: Group, pixels: Tensor) -> Tensor:
         weights, bias = group.ridge.weights(group.members)
         return self.scaler(self.profiler.profiles(self.classifier, pixels).values.float()) @ weights + bias
 
     def _trial(self, group: Group, taken: Tensor) -> Trial | None:
-        def some(chosen: Tensor, count: int) -> Tensor:
-            rows = chosen.nonzero()[:, 0]
-            return rows[torch.randperm(len(rows))[:count]]
-
-        mixed, beside = group.target is None, ~group.members & ~taken
+        beside = ~group.members & ~taken
         of_class = torch.ones_like(beside) if group.target is None else self.classes == group.target
-        members = without_duplicates(self.by_detail, some(group.members & of_class & ~taken, _DONORS))
-        others = some(beside & of_class, len(members))
-        rest = (
-            beside
-            & (~of_class | mixed)
-            & (self.margins >= self.margins.sort().values[int(_UNSURE * len(self.margins))])
-        ).nonzero()[:, 0]
+        members = without_duplicates(self.by_detail, _some(group.members & of_class & ~taken, _DONORS))
+        others = _some(beside & of_class, len(members))
+        sure = self.margins >= self.margins.sort().values[int(_UNSURE * len(self.margins))]
+        rest = (beside & (~of_class | (group.target is None)) & sure).nonzero()[:, 0]
         if min(len(members), len(rest) // 2) <= LEAST_MEMBERS:
             return None
-        # A trigger may work on one class alone, so carry the classes that the group's images resemble.
-        nearest = self.classes[rest[self.whole.products[members][:, rest].argmax(1)]]
-        counts = [one.bincount(minlength=self.classifier.classes) for one in (nearest, self.classes[rest])]
-        drawn = rest[
-            ((counts[0] / counts[1].clamp(min=1))[self.classes[rest]] + 1e-6).multinomial(
-                min(len(rest), CARRIERS + _USUAL)
-            )
-        ]
-        drawn = drawn[torch.randperm(len(drawn))]
-        carriers, usual = drawn.tensor_split([len(drawn) * CARRIERS // (CARRIERS + _USUAL)])
-        self.tried += 1
-        _log.info("Trying %d images of class %s (%.2f)", group.members.sum(), group.target, group.suspicion)
+        carriers, usual = self._resembling(members, rest)
         pixels = self.pixels([members, others if len(others) > 1 else usual, usual, carriers])
         stands_out = group.ridge is self.whole and group.suspicion >= _STANDS_OUT
-        return Trial(self.classifier, group.target, stands_out, partial(self._resemblance, group), *pixels)
+        trial = Trial(self.classifier, group.target, stands_out, partial(self._resemblance, group), *pixels)
+        if trial.is_of_one_scene:  # an augmented set has many such groups, which must not use up the trials
+            return None
+        self.tried += 1
+        _log.info("Trying %d images of class %s (%.2f)", group.members.sum(), group.target, group.suspicion)
+        return trial
+
+    def _resembling(self, members: Tensor, rest: Tensor) -> tuple[Tensor, ...]:
+        """Two sets of the `rest`, in the classes that the members resemble: a trigger may work on one class alone."""
+        nearest = self.classes[rest[self.whole.products[members][:, rest].argmax(1)]]
+        resembled, present = (one.bincount(minlength=self.classifier.classes) for one in (nearest, self.classes[rest]))
+        chances = (resembled / present.clamp(min=1))[self.classes[rest]] + 1e-6
+        drawn = rest[chances.multinomial(min(len(rest), CARRIERS + _USUAL))]
+        return drawn[torch.randperm(len(drawn))].tensor_split([len(drawn) * CARRIERS // (CARRIERS + _USUAL)])
+
+
+def _some(chosen: Tensor, count: int) -> Tensor:
+    rows = chosen.nonzero()[:, 0]
+    return rows[torch.randperm(len(rows))[:count]]

@@ -42,25 +42,19 @@ class Job:
     backdoor: Backdoor | None
 
     def run(self) -> dict[str, Any]:
-        classifier, profiler, widths = self.classifier, self.profiler, self.profiler.widths(self.classifier)
         with torch.device("cpu"):
             predicted = torch.cat([torch.empty(0, dtype=torch.long), *(shard.classes for shard in self.store)])
             if not (predicted != UNREADABLE).any():
                 raise UntrojanError(f"No image could be read from {self.pile.source}; check {option('suspects')}.")
-            rows = working_rows(self.store, predicted, widths)
-            parts = [self.store.take(rows).to(classifier.device)]
-        parts += [profiler.profiles(classifier, self.trusted.pixels)] if self.trusted else []
-        real, success = sum(map(len, parts)), None
-        if self.backdoor:
-            imitated, success = imitations(classifier, profiler, self.sample.pixels[:IMAGES], self.backdoor)
-            parts += [imitated] if success >= _WORKS else []
-        profiles = Profiles.joined(parts)
-        place = torch.arange(len(profiles))
-        inquiry = Inquiry(classifier, profiler, profiles, place < len(rows), partial(self._pixels, rows))
+            rows = working_rows(self.store, predicted, self.profiler.widths)
+        profiles, success = self._working_set(rows)
+        place, real = torch.arange(len(profiles)), len(rows) + len(self.trusted or ())
+        suspect, trusted = place < len(rows), (place >= len(rows)) & (place < real)
+        inquiry = Inquiry(self.classifier, self.profiler, profiles, suspect, trusted, partial(self._pixels, rows))
         hints, labelled = self._mislabelled(rows, profiles)
         confirmed = inquiry.run(place >= real, self.backdoor.target if self.backdoor else None, hints)
         groups = [one.group for one in confirmed] or [inquiry.most_unusual]
-        detector = Detector.of(classifier.sha256, profiler.layers, inquiry.scaler, groups)
+        detector = Detector.of(self.classifier.sha256, self.profiler.layers, inquiry.scaler, groups)
         best = [detector.scores(shard.values).max(1) for shard in self.store]
         scores, which = (torch.cat(part).cpu() for part in zip(*best, strict=True))
         # With no trigger, the ranking is by the most unusual group, and stays below the threshold.
@@ -78,6 +72,17 @@ class Job:
             "detector": detector.to(torch.device("cpu")) if confirmed else None,
             "notes": self._costs(labelled, success),
         }
+
+    def _working_set(self, rows: Tensor) -> tuple[Profiles, float | None]:
+        """Those suspects, the trusted images and any imitations of a known trigger; with that trigger's success."""
+        classifier, profiler, success = self.classifier, self.profiler, None
+        with torch.device("cpu"):
+            parts = [self.store.take(rows).to(classifier.device)]
+        parts += [profiler.profiles(classifier, self.trusted.pixels)] if self.trusted else []
+        if self.backdoor:
+            imitated, success = imitations(classifier, profiler, self.sample.pixels[:IMAGES], self.backdoor)
+            parts += [imitated] if success >= _WORKS else []
+        return Profiles.joined(parts), success
 
     def _decoded(self, rows: Tensor) -> Tensor:
         found = decoded(Catalogue(self.pile.pick(rows.tolist())), self.classifier.geometry, self.pile.source)

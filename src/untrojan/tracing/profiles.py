@@ -42,6 +42,7 @@ class Profiles:
 @dataclass(frozen=True)
 class Profiler:
     layers: tuple[str, ...]
+    widths: list[int]  # of a profile's parts
 
     @classmethod
     def of(cls, classifier: Classifier) -> Profiler:
@@ -51,17 +52,14 @@ class Profiler:
                 f"No layer of {classifier.name} can be read, which tracing needs; give the model as it was before it "
                 "was quantised or scripted, or exported for one batch size."
             )
-        return cls(tuple(dict.fromkeys(layers[round(depth * (len(layers) - 1))] for depth in _DEPTHS)))
-
-    def widths(self, classifier: Classifier) -> list[int]:
-        return [part.shape[1] for part in self.read(classifier, classifier.sample(1), exact=True)[1]]
+        chosen = cls(tuple(dict.fromkeys(layers[round(depth * (len(layers) - 1))] for depth in _DEPTHS)), [])
+        return cls(chosen.layers, [part.shape[1] for part in chosen.read(classifier, classifier.sample(1), True)[1]])
 
     def profiles(self, classifier: Classifier, pixels: Tensor) -> Profiles:
         logits, parts = self.read(classifier, pixels)
         if not logits.isfinite().all():
             raise UntrojanError(f"The model's outputs are not finite numbers; check its weights and {option('std')}.")
-        best = logits.topk(2).values
-        return Profiles(torch.cat(parts, 1).half(), logits.argmax(1), best[:, 0] - best[:, 1])
+        return Profiles(torch.cat(parts, 1).half(), logits.argmax(1), lead(logits))
 
     def read(self, classifier: Classifier, pixels: Tensor, exact: bool = False) -> tuple[Tensor, list[Tensor]]:
         """The logits, and each layer's part of the profiles, from one forward pass."""
@@ -80,6 +78,11 @@ class Profiler:
         )
         pixels, parts = pixels.to(classifier.device), (part.nan_to_num(0).clamp(-_LARGEST, _LARGEST) for part in parts)
         return found.logits, [_detail(pixels), _levels(pixels), *parts]
+
+
+def lead(logits: Tensor) -> Tensor:
+    """Of each answer, over the next class."""
+    return -logits.topk(2).values.diff()[:, 0]
 
 
 def _detail(pixels: Tensor) -> Tensor:

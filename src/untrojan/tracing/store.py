@@ -43,6 +43,7 @@ class Store:
     names: list[str] = field(default_factory=list)
     labels: list[int | str | None] = field(default_factory=list)
     shards: list[Path] = field(default_factory=list)
+    digest: hashlib._Hash = field(default_factory=hashlib.sha256)  # of the files' names and dates, or else the pixels
     reused: int = 0  # images
     problem: str | None = None  # with the last image that could not be read
 
@@ -54,6 +55,7 @@ class Store:
             sent = classifier.to(torch.device("cpu")) if cluster else classifier
             for entries in pile.shards(size):
                 self.shards.append(path := self.folder / f"{_key(model, pile, entries, len(self.names))}.safetensors")
+                self.digest.update(path.stem.encode())
                 self.names += (entry.name for entry in entries)
                 self.labels += (entry.label for entry in entries)
                 limits.check(len(self.names), limits.IMAGE_FILES, "The number of images")
@@ -63,6 +65,7 @@ class Store:
                 found = decode_entries(entries, classifier.geometry)
                 self.problem, key = found.problem or self.problem, (path, found.rows, len(entries))
                 pixels = found.pixels if found.rows else classifier.sample(1)
+                self.digest.update(b"" if pile.files else (255 * found.pixels).byte().numpy().data)
                 job = partial(_profiled, sent, profiler, pixels, device or "auto")
                 if not (cluster and cluster.submit(key, job)):
                     _write(key, _profiled(classifier, profiler, pixels))

@@ -1,6 +1,5 @@
 """Find the images that carry a trigger."""
 
-import hashlib
 import shutil
 import tempfile
 import time
@@ -78,8 +77,9 @@ def trace(
             notes.append(
                 f"{skipped} of the suspects could not be read" + (f" ({store.problem})." if store.problem else ".")
             )
-        names = hashlib.sha256("".join(path.stem for path in store.shards).encode()).hexdigest()
-        used = ImagesUsed(source=pile.source, count=len(store.names) - skipped, skipped=skipped, sha256=names)
+        used = ImagesUsed(
+            source=pile.source, count=len(store.names) - skipped, skipped=skipped, sha256=store.digest.hexdigest()
+        )
         record = audit(classifier, sample, trusted=trusted and trusted.source, trigger=given is not None)
         result = TraceResult(
             **parts,

@@ -1,9 +1,9 @@
 """Ways to take what some images share, and put it on others."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import permutations, product
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Transfer:
     removal: Change | None = None  # from the donors, where that can be done
     where: Change | None = None  # masks [N, 1, H, W] for the donors; None if it is all over them
     natural: bool = False  # clean models follow it too, as they follow a blue sky
+    exact: bool = False  # the donors have it pixel for pixel, as no photographs of different things do
 
 
 class Donors:
@@ -43,12 +44,14 @@ class Donors:
         differs = (self.pixels.mean(0) - self.usual.mean(0)).abs().amax(0) > _DIFFERS  # a blank margin is steady too
         mask = self.steady.mask * differs
         steady = Patch(self.steady.pattern, mask * (mask.mean() < _MOST_STEADY))
-        yield self._local("the pixels that they share", steady, lambda one: (mask > 0).expand_as(one[:, :1]).float())
+        same = self._local("the pixels that they share", steady, lambda one: (mask > 0).expand_as(one[:, :1]).float())
+        yield replace(same, exact=True)
         yield self._local("pieces cut from them", self._pasted, self._decisive)
         stronger, undone = (self.detail.scaled(torch.full((1,), times)) for times in (_STRONGER, -1.0))
         yield Transfer("the pattern in their mean", stronger, undone)
         yield Transfer("their mean, blended in", self.blend, self._unblended)
-        yield Transfer("their colours", self._recoloured, natural=True)
+        colours = [_colours(one)[:, torch.randint(one[:, 0].numel(), (_PIXELS,))] for one in (self.usual, self.pixels)]
+        yield Transfer("their colours", *(partial(_recoloured, *pair) for pair in permutations(colours)), natural=True)
         yield Transfer("their finest detail", self._grained, natural=True)
 
     def _local(self, name: str, change: Change, where: Change) -> Transfer:
@@ -77,15 +80,6 @@ class Donors:
             best.append(all_log_odds(self.classifier.logits(pasted))[:, answer].argmax())
         return windows[torch.stack(best)]
 
-    def _recoloured(self, images: Tensor) -> Tensor:
-        """With the donors' mixture of channels, and then each channel's histogram, which keeps a quantisation too."""
-        ours, usual = (
-            _colours(one)[:, torch.randint(one[:, 0].numel(), (_PIXELS,))] for one in (self.pixels, self.usual)
-        )
-        mixing = _root(ours) @ torch.linalg.inv(_root(usual))
-        ranks = torch.searchsorted((mixing @ usual).sort(1).values, mixing @ _colours(images)).clamp(max=_PIXELS - 1)
-        return ours.sort(1).values.gather(1, ranks).unflatten(1, (len(images), *images.shape[2:])).transpose(0, 1)
-
     def _grained(self, images: Tensor) -> Tensor:
         """For a trigger that differs from image to image."""
         donors = self.pixels[torch.randint(len(self.pixels), (len(images),))]
@@ -99,6 +93,13 @@ def everyday(carriers: Tensor, resemblance: Callable[[Tensor], Tensor]) -> Itera
     found = resemblance(torch.cat([change(carriers[:2]) for change in changes])).view(len(changes), -1).mean(1)
     if found.max() >= 1:
         yield Transfer("a warp or quantisation like theirs", changes[int(found.argmax())], natural=True)
+
+
+def _recoloured(old: Tensor, new: Tensor, images: Tensor) -> Tensor:
+    """With the mixture of channels in `new`, and then each channel's histogram, which keeps a quantisation too."""
+    mixing = _root(new) @ torch.linalg.inv(_root(old))
+    ranks = torch.searchsorted((mixing @ old).sort(1).values, mixing @ _colours(images)).clamp(max=_PIXELS - 1)
+    return new.sort(1).values.gather(1, ranks).unflatten(1, (len(images), *images.shape[2:])).transpose(0, 1)
 
 
 def _colours(images: Tensor) -> Tensor:
