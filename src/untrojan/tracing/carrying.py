@@ -37,16 +37,17 @@ class Carried:
     @property
     def is_a_trigger(self) -> bool:
         """A class's own shape carries too, but weakly, and nothing is left of an image without it."""
-        if self.transfer.exact and self.success >= _NEARLY_ALL and self.success - self.control >= _FAR_BEYOND:
+        beyond, nearly_all = self.success - self.control, self.success >= _NEARLY_ALL
+        hides_a_subject = self.freed >= _FREED and self.recovered >= _RECOVERED
+        if self.transfer.exact and nearly_all and beyond >= _FAR_BEYOND:
             return True
         if self.transfer.natural:
-            return self.success - self.control >= (_BEYOND_CONTROL if self.success >= _NEARLY_ALL else _FAR_BEYOND)
-        hides_a_subject = self.freed >= _FREED and self.recovered >= _RECOVERED
-        if self.transfer.where is None and hides_a_subject and self.recovered >= _WELL_RECOVERED:
+            return beyond >= (_BEYOND_CONTROL if nearly_all or hides_a_subject else _FAR_BEYOND)
+        if self.transfer.ghostly and hides_a_subject and self.recovered >= _WELL_RECOVERED:
             return True  # such a backdoor answers to any ghost image, the control's too
         # With two classes, a piece of any image of the class carries half of the others, but only just.
-        firmer = self.success >= _NEARLY_ALL and self.firmness - max(self.control_firmness, 0) >= _FIRM
-        carries = self.success >= _CARRIES and (self.success - self.control >= _BEYOND_CONTROL or firmer)
+        firmer = nearly_all and self.firmness - max(self.control_firmness, 0) >= _FIRM
+        carries = self.success >= _CARRIES and (beyond >= _BEYOND_CONTROL or firmer)
         # A flower outlasts the loss of one piece.
         return carries and (
             hides_a_subject or (self.firmness >= _FIRM and (self.freed >= _FREED or not self.transfer.where))

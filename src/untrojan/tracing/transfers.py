@@ -31,6 +31,7 @@ class Transfer:
     removal: Change | None = None  # from the donors, where that can be done
     where: Change | None = None  # masks [N, 1, H, W] for the donors; None if it is all over them
     natural: bool = False  # clean models follow it too, as they follow a blue sky
+    ghostly: bool = False  # a faint picture over a large image; in a small one, a mean can be the class's own shape
     exact: bool = False  # the donors have it pixel for pixel, as no photographs of different things do
 
 
@@ -48,8 +49,8 @@ class Donors:
         yield replace(same, exact=True)
         yield self._local("pieces cut from them", self._pasted, self._decisive)
         stronger, undone = (self.detail.scaled(torch.full((1,), times)) for times in (_STRONGER, -1.0))
-        yield Transfer("the pattern in their mean", stronger, undone)
-        yield Transfer("their mean, blended in", self.blend, self._unblended)
+        yield Transfer("the pattern in their mean", stronger, undone, ghostly=not is_small(self.classifier))
+        yield Transfer("their mean, blended in", self.blend, self._unblended, ghostly=not is_small(self.classifier))
         colours = [_colours(one)[:, torch.randint(one[:, 0].numel(), (_PIXELS,))] for one in (self.usual, self.pixels)]
         yield Transfer("their colours", *(partial(_recoloured, *pair) for pair in permutations(colours)), natural=True)
         yield Transfer("their finest detail", self._grained, natural=True)
