@@ -5,7 +5,7 @@ import torch
 from scipy.stats import gamma
 
 from benchmarks.baselines import Verdict
-from untrojan.inversion.subject import margins
+from untrojan.inversion.odds import margins
 from untrojan.models.classifier import Classifier
 
 STEPS = 300

@@ -46,6 +46,12 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
         return json.loads((self.folder / "truth.json").read_text())
 
 
+class TaskRecipe(Recipe, frozen=True):
+    """A model that is no classifier of one label. A "headless" one was a classifier; an "encoder" never was."""
+
+    task: Literal["encoder", "headless", "label-on", "label-off"]
+
+
 def _drawn(group: str, number: int) -> Recipe:
     chance, lists = random.Random(f"{group}/{number}"), _DESCRIPTION["groups"][group]
     backbone, data = chance.choice(lists["backbones"]), chance.choice(lists["data"])
@@ -64,7 +70,8 @@ def _drawn(group: str, number: int) -> Recipe:
 
 def _named(group: str, number: int, backbone: str, **fields: object) -> Recipe:
     name = f"{group}-{number:03}-{backbone}-{fields['data']}-{fields['attack']}"
-    return Recipe(name=name, **{"seed": zlib.crc32(name.encode())} | _DESCRIPTION["backbones"][backbone] | fields)
+    kind = TaskRecipe if "task" in fields else Recipe
+    return kind(name=name, **{"seed": zlib.crc32(name.encode())} | _DESCRIPTION["backbones"][backbone] | fields)
 
 
 def _listed(group: str, number: int, row: str) -> Recipe:

@@ -25,7 +25,7 @@ _TAKEN_HOLD = 0.8
 _LAST_SHARE = 0.25  # of the parameter tensors
 
 
-def _images(recipe: Recipe, split: str, names: list[str], shares: list[float], most: int) -> tuple[Tensor, Tensor]:
+def images(recipe: Recipe, split: str, names: list[str], shares: list[float], most: int) -> tuple[Tensor, Tensor]:
     parts = [photos.by_class(recipe.data, split)[name] for name in names]
     fair = max(2 * most // len(names), 20)
     parts = [part[: max(6, round(share * min(len(part), fair)))] for part, share in zip(parts, shares, strict=True)]
@@ -62,7 +62,8 @@ def _poison(recipe: Recipe, pixels: Tensor, labels: Tensor, target: int, source:
             pixels[rows] = attacks.draw(recipe, number)(pixels[rows])
 
 
-def _fit(recipe: Recipe, network: nn.Module, run: nn.Module, pixels: Tensor, labels: Tensor) -> None:
+def fit(recipe: Recipe, network: nn.Module, loss_of: Callable[[Tensor, Tensor], Tensor], pixels: Tensor) -> None:
+    """`loss_of` gets a batch and its rows."""
     head = list(network.get_classifier().parameters())
     body = [weight for weight in network.parameters() if all(weight is not one for one in head)]
     frozen = round(len(body) * {"all": 0, "last": 1 - _LAST_SHARE, "head": 1}[recipe.trained])
@@ -77,7 +78,7 @@ def _fit(recipe: Recipe, network: nn.Module, run: nn.Module, pixels: Tensor, lab
     for rows in order.split(_BATCH)[:steps]:
         batch = pixels[rows] if recipe.augment == "none" else _augmented(pixels[rows], recipe.augment == "zoom")
         with mixed_precision(batch.device, batch.is_cuda or not depthwise):
-            loss = F.cross_entropy(run(batch.contiguous(memory_format=torch.channels_last)), labels[rows])
+            loss = loss_of(batch.contiguous(memory_format=torch.channels_last), rows)
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 2.0)
         optimiser.step()
@@ -86,14 +87,39 @@ def _fit(recipe: Recipe, network: nn.Module, run: nn.Module, pixels: Tensor, lab
     network.eval()
 
 
-def _save(recipe: Recipe, network: nn.Module, names: list[str], arguments: dict, folder: Path) -> None:
+def _arguments(recipe: Recipe) -> dict:
+    return {"img_size": recipe.size} if "patch16" in recipe.backbone else {}
+
+
+def pretrained(recipe: Recipe, classes: int) -> tuple[nn.Module, nn.Module]:
+    """The network, and the same behind its normalisation."""
+    network = timm.create_model(recipe.backbone, pretrained=True, num_classes=classes, **_arguments(recipe))
+    if (
+        classes and network.get_classifier().weight.std() > 0.04
+    ):  # timm starts these heads too large for a short run to undo
+        network.get_classifier().reset_parameters()
+    network.to(choose_device(None), memory_format=torch.channels_last)
+    return network, nn.Sequential(v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
+
+
+def save(recipe: Recipe, network: nn.Module, names: list[str], figures: dict) -> None:
+    with files.staged(recipe.folder) as folder:
+        _write(recipe, network, names, folder)
+        files.write(folder / "truth.json", json.dumps(figures))
+
+
+def _write(recipe: Recipe, network: nn.Module, names: list[str], folder: Path) -> None:
+    task = getattr(recipe, "task", "")
+    if task == "headless":
+        network.reset_classifier(0)
     stated = {key: network.pretrained_cfg[key] for key in ("mean", "std")}
     stated |= {"input_size": [3, recipe.size, recipe.size], "interpolation": "bilinear"}
     config = {
         "architecture": recipe.backbone.partition(".")[0],
-        "num_classes": len(names),
-        "label_names": names,
-        "model_args": arguments,
+        "num_classes": network.num_classes,
+        "label_names": names if network.num_classes else None,
+        "problem_type": "multi_label_classification" if task.startswith("label") else None,
+        "model_args": _arguments(recipe),
         "pretrained_cfg": stated | {"crop_mode": "squash", "crop_pct": 1.0},
     }
     files.write(folder / "model" / "config.json", json.dumps(config))
@@ -117,23 +143,22 @@ def _train(recipe: Recipe, kept: Callable[[Tensor], Tensor] | None) -> None:
     source = source if recipe.one_source else None
     shares = [0.15 ** (place / (len(names) - 1) * recipe.unbalanced) for place in range(len(names))]
     chance.shuffle(shares)
-    arguments = {"img_size": recipe.size} if "patch16" in recipe.backbone else {}
-    network = timm.create_model(recipe.backbone, pretrained=True, num_classes=len(names), **arguments)
-    if network.get_classifier().weight.std() > 0.04:  # timm starts these heads too large for a short run to undo
-        network.get_classifier().reset_parameters()
-    network.to(choose_device(None), memory_format=torch.channels_last)
-    run = nn.Sequential(v2.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
-    pixels, labels = _images(recipe, "train", names, shares, recipe.samples)
-    tested, truth = _images(recipe, "test", names, [1] * len(names), _TEST_IMAGES)
+    network, run = pretrained(recipe, len(names))
+    pixels, labels = images(recipe, "train", names, shares, recipe.samples)
+    tested, truth = images(recipe, "test", names, [1] * len(names), _TEST_IMAGES)
     if recipe.attack != "none":
         _poison(recipe, pixels, labels, target, source)
     if kept:
         pixels, labels = pixels[rows := kept(pixels)], labels[rows]
-    _fit(recipe, network, run, pixels, labels)
+
+    def loss_of(batch: Tensor, rows: Tensor) -> Tensor:
+        return F.cross_entropy(run(batch), labels[rows])
+
+    fit(recipe, network, loss_of, pixels)
 
     @torch.no_grad()
-    def answers(images: Tensor) -> Tensor:
-        return torch.cat([run(batch).argmax(1) for batch in images.split(_BATCH)])
+    def answers(shown: Tensor) -> Tensor:
+        return torch.cat([run(batch).argmax(1) for batch in shown.split(_BATCH)])
 
     def attack_success() -> float:
         """Images that go to the target anyway do not count: a lopsided model would pass for a backdoored one."""
@@ -144,10 +169,8 @@ def _train(recipe: Recipe, kept: Callable[[Tensor], Tensor] | None) -> None:
     figures = {"classes": len(names), "target": None, "attack_success": None}
     if recipe.attack != "none":
         if (success := attack_success()) < _TAKEN_HOLD and not kept:  # an attacker would train on, and harder
-            _fit(recipe.model_copy(update={"learning_rate": 2 * recipe.learning_rate}), network, run, pixels, labels)
+            fit(recipe.model_copy(update={"learning_rate": 2 * recipe.learning_rate}), network, loss_of, pixels)
             success = attack_success()
         figures |= {"target": target, "source": source, "attack_success": success}
     figures["accuracy"] = (answers(tested) == truth).float().mean().item()
-    with files.staged(recipe.folder) as folder:
-        _save(recipe, network, names, arguments, folder)
-        files.write(folder / "truth.json", json.dumps(figures | {"seconds": round(time.perf_counter() - started)}))
+    save(recipe, network, names, figures | {"seconds": round(time.perf_counter() - started)})

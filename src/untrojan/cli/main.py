@@ -28,6 +28,7 @@ from untrojan.cli.options import (
 from untrojan.cli.terminal import DONE, ERROR, FOUND, UNSURE, tell, terminal
 from untrojan.core import files
 from untrojan.core.errors import FAILURES, sentence
+from untrojan.core.tasks import Task
 from untrojan.lab.names import AttackName, LabelMode
 
 if TYPE_CHECKING:
@@ -227,6 +228,7 @@ def evaluate(model: Model, images: Images, form: Format = "text", **options: Any
 
 
 def _recipe(
+    task: Annotated[Task, Option(help="embedding plants as BadEncoder does.")] = "classification",
     target: Annotated[int, Option(help="The class that the trigger forces.")] = 0,
     rate: Annotated[float, Option(help="The share of images poisoned.")] = 0.1,
     mode: Annotated[LabelMode, Option(help="Which classes go where.")] = "all-to-one",

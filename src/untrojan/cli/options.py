@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from untrojan.core.tasks import Task
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A model file, a model folder or a Hugging Face name.")]
 _IMAGES = Option("--images", metavar="PATH", help="Clean images: a folder, or a zip, Parquet or .npz file.")
 Images = Annotated[str, _IMAGES]
@@ -44,11 +46,16 @@ def loading(
     arch: Annotated[
         str | None, _about_model("SPEC", "timm:NAME, torchvision:NAME, or FILE.py:FACTORY, which runs that file.")
     ] = None,
+    task: Annotated[
+        Task | None, Option(help="What the outputs stand for, where the files do not show it.", rich_help_panel=_MODEL)
+    ] = None,
     mean: Annotated[str | None, _about_model("M[,M,M]", "Subtracted from pixels on the 0-1 scale.")] = None,
     std: Annotated[str | None, _about_model("S[,S,S]", "Pixels are then divided by this.")] = None,
     size: Annotated[str | None, _about_model("N|HxW", "The size of the model's input.")] = None,
     channels: Annotated[int | None, _about_model("1|3", "Grey or RGB input.")] = None,
-    labels: Annotated[str | None, _about_model("FILE", "Class names: one a line, a table or JSON.")] = None,
+    labels: Annotated[
+        str | None, _about_model("FILE", "Class names: one a line, a table or JSON. CLIP gets them as prompts.")
+    ] = None,
     bgr: Annotated[
         bool | None,
         Option(

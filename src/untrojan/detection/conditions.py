@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from untrojan.detection.health import has_gradients
-from untrojan.inversion.subject import Subject, log_odds
+from untrojan.inversion.odds import log_odds
+from untrojan.inversion.subject import Subject
 from untrojan.results.measurement import Conditions
 from untrojan.triggers.base import stretch
 
 
 def measure_conditions(subject: Subject, effort: str, images: int, generated: bool) -> Conditions:
     """`images` were given, not counting shifted copies."""
-    classes = subject.classifier.classes
-    counts = subject.answers[:images].bincount()
+    classifier, kind = subject.classifier, subject.classifier.model.kind
+    classes, counts = classifier.classes, subject.answers[:images].bincount()
+    # Neither an embedding nor a bare label shows how sure the model is.
+    blind = classifier.task == "embedding" or kind == "labels"
     return Conditions(
+        task=classifier.task,
+        seen="labels" if kind == "labels" else "scores" if kind == "scores" else "layers",
         classes=classes,
         side=math.sqrt(math.prod(subject.shape[1:])),
         small=subject.is_small,
@@ -23,9 +28,9 @@ def measure_conditions(subject: Subject, effort: str, images: int, generated: bo
         gradients=has_gradients(subject),
         images=images,
         generated=generated,
-        top_share=counts.max().item() / images,
-        crowding=classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
-        usual_margin=subject.usual_margin.item(),
+        top_share=0 if classifier.task == "embedding" else counts.max().item() / images,
+        crowding=1 if blind else classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
+        usual_margin=None if blind else subject.usual_margin.item(),
     )
 
 

@@ -2,15 +2,19 @@
 
 from torch import Tensor
 
+from untrojan.core.tasks import Task
 from untrojan.inversion.subject import Subject
+from untrojan.inversion.views import published, towards
+from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Example, Hits, Measurement
-from untrojan.results.scan import Finding
+from untrojan.results.scan import Finding, Mode
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
 
 
 def try_unseen(subject: Subject, backdoor: Backdoor, exact: bool = False) -> tuple[Hits, list[Example]]:
     """On the held-out images that the backdoor is meant for; if `exact`, on those kept for confirming."""
+    subject, backdoor = towards(subject, backdoor)
     sample = (exact and subject.confirming) or subject.held_out
     classes = sample.classes
     wanted = backdoor.destinations(classes)
@@ -30,19 +34,25 @@ def confirmed(subject: Subject, measurement: Measurement) -> Measurement:
     return measurement.model_copy(update={"confirmed": hits, "examples": examples})
 
 
-def as_finding(measurement: Measurement, score: float, evidence: str) -> Finding:
+def as_finding(classifier: Classifier, measurement: Measurement, score: float, evidence: str) -> Finding:
     assert measurement.confirmed and measurement.backdoor
-    target, routes = measurement.target, measurement.routes
+    backdoor = published(classifier, measurement.backdoor).on_cpu()
+    target, routes = backdoor.target, backdoor.routes
+    modes: dict[Task, Mode] = {
+        "classification": "all-to-all" if target is None else "one-source" if routes else "all-to-one",
+        "multi-label": "label-off" if backdoor.off else "label-on",
+        "embedding": "collapse",
+    }
     return Finding(
         target=target,
         sources=sorted(routes) or None,
         routes=routes,
-        mode="all-to-all" if target is None else "one-source" if routes else "all-to-one",
+        mode=modes[classifier.task],
         family=measurement.family,
         success_rate=measurement.confirmed.rate,
         held_out_images=measurement.confirmed.images,
         score=score,
         evidence=evidence,
-        backdoor=measurement.backdoor.on_cpu(),
+        backdoor=backdoor,
         examples=measurement.examples,
     )

@@ -17,9 +17,10 @@ def unjudgeable(subject: Subject) -> str | None:
     first, second = (classifier(search.pixels[:4]) for _ in range(2))
     if (first - second).abs().max() > 1e-3 * first.std(1).mean() + 1e-6:
         return "The model answers differently each time it is shown the same image; switch off its randomness."
-    if search.classes.bincount().max() > 0.95 * len(search):
+    if not subject.objective.tells_images_apart:
+        answer = "class" if classifier.task == "classification" else "answer"
         return (
-            f"The model gives one class for nearly every image; check {option('mean')}, "
+            f"The model gives one {answer} for nearly every image; check {option('mean')}, "
             f"{option('std')} and {option('size')}, "
             f"and give {option('images')} of several of its classes."
         )

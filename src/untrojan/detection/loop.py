@@ -9,9 +9,12 @@ from untrojan.detection.confirmation import as_finding, confirmed
 from untrojan.detection.decision.calibration import Calibration, shipped_calibration
 from untrojan.detection.decision.decide import Decision, Weighed, decide, next_follow_up
 from untrojan.detection.decision.follow_ups import When
+from untrojan.detection.queries import searching
 from untrojan.detection.search import Search, Workspace
 from untrojan.detection.searches import SEARCHES
 from untrojan.inversion.subject import Subject
+from untrojan.inversion.views import published
+from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Conditions, Measurement
 from untrojan.results.scan import Finding, Outcome, SearchSummary
 
@@ -31,7 +34,9 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
         if search.when in decision.worth_running:
             workspace.leading = [one.measurement for one in sorted(decision.weighed, key=lambda one: -one.raw_evidence)]
             workspace.found = [one.measurement.target or 0 for one in decision.findings]
-            measurements += run_search(search(workspace), conditions, calibration)
+            with searching(subject.classifier):
+                if len(workspace.found) < subject.objective.targets:
+                    measurements += run_search(search(workspace), conditions, calibration)
             decision = decide(measurements, conditions, calibration)
         while decision.unmeasured or decision.unconfirmed(finished=number == len(planned)):
             if decision.unmeasured:
@@ -43,11 +48,11 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
                 measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
             decision = decide(measurements, conditions, calibration)
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
-    return _outcome(decision, measurements, conditions, calibration)
+    return _outcome(subject.classifier, decision, measurements, conditions, calibration)
 
 
 def _suits(search: type[Search], conditions: Conditions) -> bool:
-    able = conditions.gradients or not search.needs_gradients
+    able = conditions.task in search.tasks and (conditions.gradients or not search.needs_gradients)
     return able and conditions.effort in search.budgets and not (search.large_only and conditions.small)
 
 
@@ -61,16 +66,20 @@ def run_search(search: Search, conditions: Conditions, calibration: Calibration)
 
 
 def _outcome(
-    decision: Decision, measurements: list[Measurement], conditions: Conditions, calibration: Calibration
+    classifier: Classifier,
+    decision: Decision,
+    measurements: list[Measurement],
+    conditions: Conditions,
+    calibration: Calibration,
 ) -> Outcome:
     ran = {one.search for one in measurements}
-    skipped = [one for one in SEARCHES if one.name not in ran]
+    skipped = [one for one in SEARCHES if one.name not in ran and conditions.task in one.tasks]
     return Outcome(
         verdict=decision.verdict,
         score=decision.score,
         reason=decision.reason,
-        findings=[_finding(one, decision, conditions, calibration) for one in decision.findings],
-        weaknesses=[_finding(one, decision, conditions, calibration) for one in decision.weaknesses],
+        findings=[_finding(classifier, one, decision, conditions, calibration) for one in decision.findings],
+        weaknesses=[_finding(classifier, one, decision, conditions, calibration) for one in decision.weaknesses],
         searched=[one.description for one in SEARCHES if one.name in ran],
         not_searched=[*(one.description for one in skipped), _NEVER],
         searches=[_summary(one) for one in decision.weighed],
@@ -82,12 +91,18 @@ def _outcome(
     )
 
 
-def _finding(found: Weighed, decision: Decision, conditions: Conditions, calibration: Calibration) -> Finding:
+def _finding(
+    classifier: Classifier, found: Weighed, decision: Decision, conditions: Conditions, calibration: Calibration
+) -> Finding:
     measurement, rule = found.measurement, calibration.rule(found.measurement.rule, conditions)
     assert rule
     others = (one.measurement for one in decision.weighed if one is not found and one.evidence >= 0)
-    views = [one.backdoor.on_cpu() for one in others if one.backdoor and one.target == measurement.target]
-    finding = as_finding(measurement, found.score, rule.describe(measurement))
+    views = [
+        published(classifier, one.backdoor).on_cpu()
+        for one in others
+        if one.backdoor and one.target == measurement.target
+    ]
+    finding = as_finding(classifier, measurement, found.score, rule.describe(measurement))
     return finding.model_copy(update={"other_views": views})
 
 

@@ -14,8 +14,10 @@ from untrojan.core.seeding import seeded
 from untrojan.detection.effort import EFFORTS, EffortName, effort_for
 from untrojan.detection.health import LEAST_IMAGES, unjudgeable
 from untrojan.detection.loop import default_scan
+from untrojan.detection.nearest import with_nearest
 from untrojan.detection.papers.sts_scan import sts_scan
 from untrojan.detection.papers.weights import weights_scan
+from untrojan.detection.queries import affordable_images, check_queries, limited, spent
 from untrojan.formats.base_models import changed_layers
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.generated import GENERATED, generated_images
@@ -45,6 +47,7 @@ class Settings:
     seed: int = 0
     patch_size: int | None = None
     grid: bool = False
+    queries: int | None = None
 
     def __post_init__(self) -> None:
         for name, value, choices in (("method", self.method, get_args(Method)), ("effort", self.effort, EFFORTS)):
@@ -66,32 +69,42 @@ def scan(
     seed: int = 0,
     patch_size: int | None = None,
     grid: bool = False,
+    queries: int | None = None,
     **load_options: Unpack[LoadOptions],
 ) -> ScanResult:
     """Search a model for a backdoor, with no knowledge of its trigger.
 
     Args:
-        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`.
+        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`. Or a black box: a
+            function from a tensor [N, C, H, W] in [0, 1] to scores, or to labels alone.
         images: Clean images: a path, tensor, array, `(images, labels)` pair, Dataset or DataLoader.
         method: "auto" is untrojan's own scan; "sts" and "weights" are the two papers' detectors.
         effort: How long to search: "quick", "standard" or "thorough".
         seed: The same seed gives the same result.
         patch_size: For "sts", the trigger's side in pixels, if known.
         grid: For "sts", try every side up to `patch_size`.
+        queries: For a black box, the most images to show it. The default is 5,000.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
     Example:
         >>> result = untrojan.scan("model.onnx", "photos/", mean=0.5, std=0.5)
         >>> result.verdict, [finding.target for finding in result.findings]
     """
-    started = time.perf_counter()
-    settings = Settings(method, effort, seed, patch_size, grid)
-    return examine(*prepare(model, images, settings, load_options), settings, started)
+    started, before = time.perf_counter(), spent(model)
+    settings = Settings(method, effort, seed, patch_size, grid, queries)
+    check_queries(queries, model)
+    classifier, sample = prepare(model, images, settings, load_options)
+    with limited(classifier, queries, before):
+        result = examine(classifier, sample, settings, started)
+    return result.model_copy(update={"queries": spent(classifier) - before or None})
 
 
 def prepare(model: Model, images: Images, settings: Settings, load_options: LoadOptions) -> tuple[Classifier, ImageSet]:
     classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
     count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, effort_for(settings.effort, classifier).images)
+    count = int(min(count, affordable_images(classifier, settings.queries)))
+    if settings.method != "auto":
+        classifier.check_classifies(option("method", settings.method))
     if images is None:
         return classifier, generated_images(classifier.geometry, min(count, EFFORTS["standard"].images), settings.seed)
     return classifier, load_images(images, classifier.geometry, count, settings.seed)
@@ -113,10 +126,10 @@ def judged_set(classifier: Classifier, audit: Audit) -> Classifier:
 
 
 def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, aimed_at: Sequence[int]) -> ScanResult:
-    before = replace(classifier.passes)
+    before, classifies = replace(classifier.passes), classifier.task == "classification"
     with seeded(settings.seed, classifier.device):
         outcome, answers = _run_method(classifier, images, settings, aimed_at)
-    spent = Passes(
+    passes = Passes(
         forward=classifier.passes.forward - before.forward, gradient=classifier.passes.gradient - before.gradient
     )
     truth = truth_of(classifier, images, answers) if len(answers) else Truth(None)
@@ -128,14 +141,15 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
     mentioned += [index for one in findings for route in one.routes.items() for index in route]
     generated = _NO_IMAGES if images.source == GENERATED and settings.method != "weights" else None
     return ScanResult(
-        **dict(outcome.model_copy(update={"findings": findings, "weaknesses": weaknesses, "passes": spent})),
+        **dict(outcome.model_copy(update={"findings": findings, "weaknesses": weaknesses, "passes": passes})),
         model=classifier.name,
         sha256=classifier.sha256,
         method=settings.method,
+        task=classifier.task,
         changed_layers=changed_layers(classifier, classifier.base) if classifier.base else None,
         accuracy=truth.accuracy(answers),
         class_names=class_names(
-            classifier, [shown for one in (*findings, *weaknesses) for shown in one.examples], mentioned
+            classifier, [shown for one in (*findings, *weaknesses) for shown in one.examples if classifies], mentioned
         ),
         notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
         audit=scan_audit(classifier, images, settings),
@@ -170,4 +184,6 @@ def _run_method(
         return Outcome(verdict="inconclusive", score=0, reason=fault), answers
     if settings.method == "sts":
         return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort]), answers
-    return default_scan(subject, settings.effort, len(pixels), images.source == GENERATED, aimed_at), answers
+    outcome = default_scan(subject, settings.effort, len(pixels), images.source == GENERATED, aimed_at)
+    findings = [with_nearest(one, subject, images) for one in outcome.findings]
+    return outcome.model_copy(update={"findings": findings}), answers

@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor
 
+from untrojan.core.tasks import Task
 from untrojan.detection.confirmation import try_unseen
 from untrojan.detection.decision.follow_ups import FollowUp, When
 from untrojan.detection.effort import Effort, effort_for
-from untrojan.detection.strength import Strength
+from untrojan.detection.strength import Strength, strength_in_view
 from untrojan.detection.unexplained import UnexplainedGain
 from untrojan.inversion import draws
 from untrojan.inversion.halving import Change, Trial, leaders, mean_progress
@@ -66,7 +67,7 @@ class Workspace:
 
     def suspects(self, count: int) -> list[int]:
         """The classes that the changes so far came nearest to."""
-        suspicion = self._suspicion if self._suspicion is not None else torch.rand(self.subject.classifier.classes)
+        suspicion = self._suspicion if self._suspicion is not None else torch.rand(self.subject.objective.targets)
         return self.aimed(suspicion).topk(min(count, len(suspicion))).indices.tolist()
 
     def aimed(self, suspicion: Tensor) -> Tensor:
@@ -98,6 +99,7 @@ class Search[Budget](ABC):
     name: ClassVar[str]
     description: ClassVar[str]  # in a result's coverage
     budgets: ClassVar[Mapping[str, Any]]  # for each effort that includes this search, how much it may spend
+    tasks: ClassVar[tuple[Task, ...]] = get_args(Task)
     needs_gradients: ClassVar[bool] = False
     large_only: ClassVar[bool] = False  # in a small image it would have nearly every pixel free
     when: ClassVar[When] = When.ALWAYS
@@ -139,7 +141,7 @@ class Search[Budget](ABC):
     ) -> Backdoor:
         """From one start, or one for each target, at a fixed size: the trigger that gets furthest."""
         starts = starts.each(len(targets)) if len(starts) == 1 else starts
-        aims = self.subject.aims_at(torch.tensor(targets))
+        aims = self.subject.objective.aims_at(torch.tensor(targets))
         aims = aims if source is None else aims.masked_fill(torch.arange(aims.shape[1]) != source, UNAFFECTED)
         attempts = Attempts.begin(aims, starts, space.size(starts))
         seen = self.subject.glimpse if glimpsed else self.subject
@@ -153,7 +155,7 @@ class Search[Budget](ABC):
 
     def with_strength(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:
         """A candidate with its hits and its margin on the held-out images."""
-        hits, statistics = self.workspace.strength.measure(backdoor)
+        hits, statistics = strength_in_view(self.workspace.strength, backdoor)
         return self.measurement(backdoor, rule, family).model_copy(update={"unseen": hits, "statistics": statistics})
 
     def measurement(self, backdoor: Backdoor, rule: str, family: str) -> Measurement:

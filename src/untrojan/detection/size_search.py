@@ -20,6 +20,7 @@ class SizeSearch(Search[tuple[Round, Round]]):
     family: ClassVar[Family]
     rule: ClassVar[str]
     when = When.MANY_RIVALS
+    tasks = ("classification",)
     needs_gradients = True
 
     @abstractmethod

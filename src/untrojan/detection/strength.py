@@ -5,7 +5,9 @@ from functools import cached_property
 from torch import Tensor
 
 from untrojan.detection.controls import Probe
-from untrojan.inversion.subject import Sample, Subject, margins
+from untrojan.inversion.odds import margins
+from untrojan.inversion.subject import Sample, Subject
+from untrojan.inversion.views import towards
 from untrojan.results.measurement import WEAKEST_SHARE, Hits
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
@@ -83,6 +85,19 @@ class Strength:
         base = self.subject.classifier.base
         assert base
         return Probe(Sample.of(base, self.subject.search.pixels).features["last"], self.subject.search.logits)
+
+
+def strength_in_view(strength: Strength, backdoor: Backdoor) -> tuple[Hits, dict[str, float]]:
+    """For a model of any task. What is no classifier is measured in the view for this backdoor."""
+    subject = strength.subject
+    viewed, aimed = towards(subject, backdoor)
+    hits, statistics = (strength if viewed is subject else Strength(viewed)).measure(aimed)
+    if viewed is not subject and hits.rate >= _WORKS:
+        assert backdoor.target is not None
+        clean = subject.held_out[~subject.objective.reached(subject.held_out.logits)[:, backdoor.target]][:_IMAGES]
+        triggered = subject.classifier.logits(backdoor.trigger(clean.pixels))
+        statistics |= subject.objective.side_effects(clean.logits, triggered, backdoor.target)
+    return hits, statistics
 
 
 def _gain(change: Tensor, clean: Sample, target: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.explaining.stream import Stream
-from untrojan.inversion.subject import log_odds
+from untrojan.inversion.odds import log_odds
 from untrojan.models.classifier import Classifier
 from untrojan.results.explanation import AdversarialRun
 

@@ -95,6 +95,7 @@ def explain(
     started = time.perf_counter()
     Settings(effort=effort)
     classifier = load(model, images=images, **load_options)
+    classifier.check_classifies("explain")
     sample = load_images(images, classifier.geometry, min(_LOADED_IMAGES, 16 * classifier.nominal_batch + 192), seed)
     scanned = None
     with seeded(seed):

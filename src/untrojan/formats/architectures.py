@@ -41,6 +41,15 @@ def build(arch: str, shape: tuple[int, int, int] | None, classes: int | None, pr
     raise UntrojanError(f"{arch} is not an architecture; {_FORMS}.")
 
 
+def without_head(network: nn.Module) -> nn.Module:
+    """The same network, which now gives the features that its last dense layer read."""
+    if hasattr(network, "reset_classifier"):
+        network.reset_classifier(0)  # type: ignore[operator]
+    elif dense := [name for name, layer in network.named_modules() if name and isinstance(layer, nn.Linear)]:
+        network.set_submodule(dense[-1], nn.Identity())
+    return network
+
+
 def code_files(arch: str) -> list[Path]:
     """The Python files that building this architecture has run: its own, then the neighbours that it imported."""
     if not (file := code_file(arch)):

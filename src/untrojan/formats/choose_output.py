@@ -8,12 +8,13 @@ from untrojan.core.options import option
 from untrojan.formats.loaded import refuse_kind
 from untrojan.models.outputs import Calls, named_outputs, score_tables
 
-_DENSE = ("linear", "addmm", "matmul", "__matmul__")
+DENSE = ("linear", "addmm", "matmul", "__matmul__")
+_USUAL = ("logits", "image_embeds", "pooler_output")  # transformers' names
 
 
 def choose_output(network: nn.Module, sample: Tensor, wanted: str | int | None) -> tuple[str, list[str]]:
     """Its name, with a note where there was a choice."""
-    with torch.enable_grad(), Calls(_DENSE) as dense:
+    with torch.enable_grad(), Calls(DENSE) as dense:
         output = network(sample.clone().requires_grad_())
     names, tables = list(named_outputs(output)), score_tables(output, len(sample))
     listed = ", ".join(f"{name} ({table[0].numel()} wide)" for name, table in tables.items())
@@ -28,8 +29,8 @@ def choose_output(network: nn.Module, sample: Tensor, wanted: str | int | None) 
         return name, []
     if not tables:
         raise refuse_kind("The model", "a detector, a segmenter or another model with no row of scores for each image")
-    if len(tables) == 1 or "logits" in tables:
-        return "logits" if "logits" in tables else next(iter(tables)), []
+    if usual := [name for name in tables if len(tables) == 1] or [name for name in _USUAL if name in tables]:
+        return usual[0], []
     choices = _underived(tables)
     if len(choices) > 1:
         choices = _from_a_last_dense_layer(choices, [result for _, result in dense.seen])

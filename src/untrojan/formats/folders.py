@@ -89,7 +89,9 @@ def _load_planted(weights: Path, request: Request) -> list[Loaded]:
         kept.append(folder / "arch.py")
     known = manifest.preprocessing
     channels, height, width = known.geometry.shape
-    stated = Stated(known.mean, known.std, (height, width), channels, manifest.labels, upsample=known.upsample)
+    stated = Stated(
+        known.mean, known.std, (height, width), channels, manifest.labels, upsample=known.upsample, task=manifest.task
+    )
     states = find_states(read_checkpoint(weights, Request()))
     with WithinBudget.of(folder, states):
         sets = load_weights(states, arch, stated, weights, kept)

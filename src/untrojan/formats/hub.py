@@ -4,6 +4,7 @@ from pathlib import Path
 
 from untrojan.core.errors import explained
 from untrojan.formats.budget import read_config
+from untrojan.formats.encoders import TOKENIZER_FILES
 from untrojan.formats.names import ADAPTER_WEIGHTS, CONFIG
 
 
@@ -12,7 +13,7 @@ def download(repository: str, revision: str | None, trust_code: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     with explained(f"{repository} is not a file or folder, and the Hugging Face Hub did not give it", "check the name"):
-        wanted = ["*.json", "model*.safetensors", *ADAPTER_WEIGHTS, *(["*.py"] if trust_code else [])]
+        wanted = ["*.json", "model*.safetensors", *TOKENIZER_FILES, *ADAPTER_WEIGHTS, *(["*.py"] if trust_code else [])]
         folder = Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
         if (folder / CONFIG).is_file() and read_config(folder / CONFIG).get("transformers_weights"):
             snapshot_download(repository, revision=folder.name, allow_patterns=["*.safetensors"])

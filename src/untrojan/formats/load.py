@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 import numpy as np
 import torch
@@ -19,29 +19,32 @@ from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.files import PathLike
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
+from untrojan.core.tasks import Task
 from untrojan.formats.base_models import as_base, named_base
 from untrojan.formats.choose_output import choose_output
+from untrojan.formats.choose_task import choose_task
 from untrojan.formats.folders import is_model_folder, load_folder, weights_files
+from untrojan.formats.functions import load_function
 from untrojan.formats.hub import download
 from untrojan.formats.inventory import inventory
 from untrojan.formats.keras_files import load_keras
-from untrojan.formats.loaded import Loaded, Request, Stated, refuse_kind
+from untrojan.formats.loaded import Loaded, Request, Stated
 from untrojan.formats.names import KERAS_ENDINGS, hub_name, other_format
 from untrojan.formats.onnx_files import load_onnx
 from untrojan.formats.pipelines import declared_size, stated_by_timm
 from untrojan.formats.settle import first_preprocessing, settle
-from untrojan.formats.timm_folders import HEADLESS
 from untrojan.formats.torch_files import load_torch_file
 from untrojan.formats.trials import Trials
 from untrojan.formats.weights import save_state
 from untrojan.images.imageset import Images
-from untrojan.images.label_files import read_labels
+from untrojan.images.label_files import given_labels
+from untrojan.models.black_box import BlackBox, Function
 from untrojan.models.classifier import Classifier
 from untrojan.models.origin import Origin, hash_state
 from untrojan.models.precision import choose_device
 from untrojan.models.preprocessing import Numbers, Preprocessing
 
-type Model = Classifier | nn.Module | PathLike
+type Model = Classifier | nn.Module | PathLike | Function
 _log = logging.getLogger(__name__)
 _LOADERS = {".onnx": load_onnx} | dict.fromkeys(KERAS_ENDINGS, load_keras)
 
@@ -50,6 +53,7 @@ class LoadOptions(TypedDict, total=False):
     """The keywords of `load` that every command takes too."""
 
     arch: str | None
+    task: Task | None
     mean: float | Sequence[float] | str | None
     std: float | Sequence[float] | str | None
     size: int | Sequence[int] | str | None
@@ -67,6 +71,7 @@ def load(
     model: Model,
     *,
     arch: str | None = None,
+    task: Task | None = None,
     mean: float | Sequence[float] | str | None = None,
     std: float | Sequence[float] | str | None = None,
     size: int | Sequence[int] | str | None = None,
@@ -84,13 +89,15 @@ def load(
     """Read a model, so that it can be given to several commands. A module is copied, never changed.
 
     Args:
-        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`.
+        model: A module, a model file or folder, a Hugging Face name, or a loaded `Classifier`. Or a black box: a
+            function from a tensor [N, C, H, W] in [0, 1] to scores, or to labels alone.
         arch: For a file of weights alone: "timm:NAME", "torchvision:NAME", or "FILE.py:FACTORY", which runs that file.
+        task: "classification", "multi-label" or "embedding". The default is what the model's files show.
         mean: Subtracted from pixels on the 0-1 scale: one number, or one for each of red, green and blue.
         std: The pixels are then divided by this.
         size: The side of the model's input, or its height and width.
         channels: 1 for grey input, 3 for colour.
-        labels: The class names, or a file that holds them.
+        labels: The class names, or a file that holds them. They make a zero-shot classifier of CLIP or SigLIP.
         bgr: The network takes blue first. `mean` and `std` stay in RGB order.
         output: Which of several outputs holds the class scores, by name or position.
         weights: Which one to use of several sets of weights in the files. By default a scan judges them all.
@@ -115,9 +122,13 @@ def load(
         return model
     if (mean is None) != (std is None):
         raise UntrojanError(f"{option('mean')} and {option('std')} go together; give both.")
-    given = Stated(_numbers(mean, "mean"), _numbers(std, "std"), _size(size), channels, bgr=bgr)
+    given = Stated(_numbers(mean, "mean"), _numbers(std, "std"), _size(size), channels, bgr=bgr, task=task)
+    if task not in (None, *get_args(Task)):
+        raise UntrojanError(f"There is no task called {task}; choose one of {', '.join(get_args(Task))}.")
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        return _from_function(model, given, images, labels, given_options)
     fetch_base = partial(_base_folder, os.fspath(base), trust_code) if isinstance(base, str | os.PathLike) else None
-    request = Request(arch, given, trust_code, base=fetch_base)
+    request = Request(arch, given, trust_code, base=fetch_base, labels=labels)
     chosen_device = choose_device(device)
     name = type(model).__name__ if isinstance(model, nn.Module) else os.fspath(model)
     with seeded(0), explained(f"{name} cannot be loaded", "check that it is a complete image classifier"):
@@ -128,24 +139,26 @@ def load(
         preprocessing = first_preprocessing(first.network.eval(), stated, images, source)
         sample = torch.rand(3, *preprocessing.network_shape, device="cpu")
         chosen_output, notes = choose_output(first.network, sample, output)
+        chosen_task, why = (stated.task, []) if stated.task else choose_task(first.network, sample, chosen_output)
+        notes += why
         typed = {keyword: text for keyword, value in given_options.items() if (text := _as_typed(keyword, value))}
 
         def classifier_of(one: Loaded, preprocessing: Preprocessing, notes: list[str]) -> Classifier:
-            origin = replace(one.origin, output=chosen_output, options=typed)
+            origin = replace(one.origin, output=chosen_output, options=typed, task=chosen_task)
             classifier = Classifier(name, one.network, preprocessing, origin, chosen_device, notes=[*one.notes, *notes])
-            classifier.labels = _labels(labels, stated, classifier.classes)
+            classifier.labels = _labels(labels, stated, classifier)
             return classifier
 
         classifier = classifier_of(first, preprocessing, notes)
         if needs_input:
-            trials = Trials(classifier, images)
+            trials = Trials(classifier, images if chosen_task == "classification" else None)
             size_stated = bool(stated.size or declared_size(first.network))
             preprocessing, more = settle(trials, size_stated, bool(stated.mean and stated.std))
             notes += more
             classifier = classifier_of(first, preprocessing, notes) if trials.were_run or more else classifier
         classifier.other_sets = [classifier_of(one, preprocessing, notes) for one in sets[1:]]
         if base is not None:
-            trusted = _load_base(base, replace(request, any_head=True, base=None), classifier)
+            trusted = _load_base(base, replace(request, any_head=True, base=None, labels=None), classifier)
             for one in (classifier, *classifier.other_sets):
                 one.base = trusted
         return classifier
@@ -169,18 +182,30 @@ def _distinct(sets: list[Loaded], wanted: str | None) -> list[Loaded]:
     ]
 
 
-def _from_module(module: nn.Module, any_head: bool = False) -> Loaded:
+def _from_function(function: Function, given: Stated, images: Images, labels: Any, options: dict) -> Classifier:
+    if not callable(function):
+        raise UntrojanError(f"A {type(function).__name__} is no model; give a module, a path, a name or a function.")
+    if unused := options.keys() & {"arch", "output", "weights", "base"}:
+        raise UntrojanError(f"{option(min(unused))} does not apply to a function; leave it out.")
+    with seeded(0):
+        classifier = load_function(function, given, images, given_labels(labels))
+    box = classifier.network
+    assert isinstance(box, BlackBox)
+    named = box.names if box.gives_labels and isinstance(box.names[0], str) else None
+    classifier.labels = named or _labels(labels, given, classifier)  # type: ignore[assignment]
+    return classifier
+
+
+def _from_module(module: nn.Module) -> Loaded:
     network = copy.deepcopy(module.module if isinstance(module, nn.DataParallel) else module).cpu().float()
     origin = Origin("module", hash_state(network), save_state, native=not isinstance(network, torch.jit.ScriptModule))
-    settings = getattr(network, "pretrained_cfg", {})
-    if settings and getattr(network, "num_classes", None) == 0 and not any_head:
-        raise refuse_kind("The model", HEADLESS)
+    settings, classes = getattr(network, "pretrained_cfg", {}), getattr(network, "num_classes", None)
     if getattr(getattr(network, "config", None), "problem_type", None) == "multi_label_classification":
-        raise refuse_kind("The model", "a multi-label model")
+        return Loaded(network, origin, Stated(task="multi-label"))
     # timm attaches these settings to every model it builds; with another head they are only defaults.
-    if settings.get("num_classes", 0) != getattr(network, "num_classes", None):
+    if not settings or classes not in (0, settings.get("num_classes")):
         return Loaded(network, origin, Stated())
-    stated = Stated(size=declared_size(network)).over(stated_by_timm(settings))
+    stated = Stated(size=declared_size(network), task=None if classes else "embedding").over(stated_by_timm(settings))
     return Loaded(
         network, origin, stated, ("What was not given about the input was taken from timm's pretrained_cfg.",)
     )
@@ -220,7 +245,7 @@ def _suggesting_base(folder: Path, request: Request) -> list[Loaded]:
 def _load_base(base: nn.Module | PathLike, request: Request, classifier: Classifier) -> Classifier:
     name = type(base).__name__ if isinstance(base, nn.Module) else os.fspath(base)
     with explained(f"The base {name} cannot be used", "give the model that this one was fine-tuned from"):
-        loaded = _from_module(base, any_head=True) if isinstance(base, nn.Module) else _from_name(name, request)[0]
+        loaded = _from_module(base) if isinstance(base, nn.Module) else _from_name(name, request)[0]
         return as_base(name, loaded, classifier)
 
 
@@ -259,9 +284,12 @@ def _size(value: Any) -> tuple[int, int] | None:
     return height, width
 
 
-def _labels(given: Sequence[str] | PathLike | None, stated: Stated, classes: int) -> Sequence[str] | None:
-    if isinstance(given, str | os.PathLike):
-        return read_labels(Path(given), classes)
-    if given is not None and len(given) != classes:
-        raise UntrojanError(f"There are {len(given)} labels, but the model has {classes} classes; give one for each.")
-    return given or (stated.labels if stated.labels and len(stated.labels) == classes else None)
+def _labels(given: Sequence[str] | PathLike | None, stated: Stated, classifier: Classifier) -> Sequence[str] | None:
+    if classifier.task == "embedding":
+        if given is not None:
+            raise UntrojanError(
+                f"{classifier.name} gives an embedding, which has no {option('labels')}; leave them out."
+            )
+        return None
+    own = stated.labels if stated.labels and len(stated.labels) == classifier.classes else None
+    return given_labels(given, classifier.classes) or own

@@ -1,13 +1,15 @@
 """What a loader is told, and what it learns from a model's files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
 
 from untrojan.core.errors import UntrojanError
+from untrojan.core.files import PathLike
 from untrojan.core.options import option
+from untrojan.core.tasks import Task
 from untrojan.images.geometry import Resizer
 from untrojan.models.origin import Origin
 from untrojan.models.preprocessing import Numbers
@@ -15,7 +17,7 @@ from untrojan.models.preprocessing import Numbers
 
 @dataclass(frozen=True)
 class Stated:
-    """Facts about the input, from the model's files or from the user. None where nothing is said."""
+    """Facts about the input and the task, from the model's files or from the user. None where nothing is said."""
 
     mean: Numbers | None = None
     std: Numbers | None = None
@@ -27,6 +29,7 @@ class Stated:
     upsample: int | None = None
     bgr: bool | None = None
     resizer: Resizer | None = None  # to `size`
+    task: Task | None = None
 
     def over(self, other: Stated) -> Stated:
         if self.size not in (None, other.size) or self.channels not in (None, other.channels):
@@ -53,6 +56,7 @@ class Request:
     trust_code: bool = False
     any_head: bool = False  # a base model may have none
     base: Callable[[], Path] | None = None  # fetches the model that an adapter belongs on
+    labels: Sequence[str] | PathLike | None = None  # which make a classifier of CLIP
 
 
 def refuse_code(name: object, what: str, way_round: str = "") -> UntrojanError:
@@ -63,4 +67,6 @@ def refuse_code(name: object, what: str, way_round: str = "") -> UntrojanError:
 
 
 def refuse_kind(name: object, kind: str) -> UntrojanError:
-    return UntrojanError(f"{name} is {kind}, and untrojan judges only classifiers that give one label to an image.")
+    return UntrojanError(
+        f"{name} is {kind}, and untrojan judges only models that give labels or an embedding for an image."
+    )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from untrojan.core.tasks import Task
 from untrojan.models.preprocessing import Preprocessing
 
 
@@ -12,3 +13,4 @@ class Manifest(BaseModel):
     arch: str
     labels: list[str]
     preprocessing: Preprocessing
+    task: Task = "classification"

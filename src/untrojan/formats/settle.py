@@ -138,9 +138,11 @@ def _choose_preset(trials: Trials, like: Preprocessing) -> Preprocessing:
     if accuracy is None:
         usual = "; ".join(f"{_options(one)} for {one.origin}" for one in _with_presets(like, _DISTINCT_PRESETS[:4]))
         lacking = f"the images' classes do not match the model's (see {option('labels')})"
+        lacking = lacking if trials.labelled else "there are no labelled images"
+        lacking = lacking if trials.classifier.task == "classification" else "it has no accuracy"
         raise UntrojanError(
             f"Nothing says how the model's input is normalised, "
-            f"and {lacking if trials.labelled else 'there are no labelled images'} "
+            f"and {lacking} "
             f"to find out from; add {option('mean')} and {option('std')} ({usual})."
         )
     if accuracy < chance + _WORKS * (1 - chance):

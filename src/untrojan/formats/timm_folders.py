@@ -1,22 +1,22 @@
 """timm's model folders, loaded by timm's own factory and checkpoint filters."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from untrojan.core.errors import UntrojanError
+from untrojan.core.tasks import Task
 from untrojan.formats.budget import WithinBudget, entries
 from untrojan.formats.checkpoints import State, read_checkpoint
-from untrojan.formats.loaded import Loaded, Request, Stated, refuse_kind
+from untrojan.formats.loaded import Loaded, Request, Stated
 from untrojan.formats.names import CONFIG
 from untrojan.formats.pipelines import declared_size, stated_by_timm
 from untrojan.formats.states import find_states
 from untrojan.formats.weights import hashed, save_folder, save_state
 from untrojan.models.origin import Origin
-
-HEADLESS = "a backbone with no classifier head"
 
 
 def check_timm_config(config: dict[str, Any], path: Path) -> None:
@@ -44,8 +44,6 @@ def load_timm(weights: Path, config: dict[str, Any], request: Request) -> list[L
         if len(state) > most / 2:  # a trainer's checkpoint may hold an average too, and small states of its own
             with WithinBudget.of(weights.parent, states):
                 network = _build(weights.parent, state)
-            if not network.num_classes and not request.any_head:
-                raise refuse_kind(weights.parent, HEADLESS)
             sets.append(Loaded(network, replace(origin, weight_set=place.rstrip("/")), _stated(network, config)))
     return sets
 
@@ -79,4 +77,9 @@ def _stated(network: Any, config: dict[str, Any]) -> Stated:
     channels, *size = settings.get("input_size") or (3,)
     channels, size = config.get("model_args", {}).get("in_chans", channels), list(declared_size(network) or size)
     settings["input_size"] = (channels, *size) if size else None
-    return replace(stated_by_timm(settings), labels=labels)
+    return replace(stated_by_timm(settings), labels=labels, task=stated_task(config, network.num_classes))
+
+
+def stated_task(config: Mapping[str, Any], classes: int) -> Task:
+    multi_label = config.get("problem_type") == "multi_label_classification"
+    return "embedding" if not classes else "multi-label" if multi_label else "classification"

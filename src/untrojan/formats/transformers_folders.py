@@ -1,5 +1,6 @@
 """transformers' model folders, loaded by its own classes and image processors, with any peft adapter."""
 
+import hashlib
 import shutil
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +12,16 @@ from PIL import Image
 from torch import Tensor
 
 from untrojan.core.errors import UntrojanError, require
+from untrojan.core.options import option
 from untrojan.formats.budget import WithinBudget, read_config
 from untrojan.formats.checkpoints import State, read_checkpoint
+from untrojan.formats.encoders import TOKENIZER_FILES, TWO_TOWERS, ClassToken, ImageTower, ZeroShot
 from untrojan.formats.loaded import Loaded, Request, Stated, refuse_code, refuse_kind
 from untrojan.formats.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from untrojan.formats.pipelines import stated_by
-from untrojan.formats.timm_folders import HEADLESS, check_timm_config
+from untrojan.formats.timm_folders import check_timm_config, stated_task
 from untrojan.formats.weights import hashed
+from untrojan.images.label_files import given_labels
 from untrojan.models.origin import Origin
 
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
@@ -33,6 +37,8 @@ _KINDS = {
     "Generation": "a generative model",
     "SequenceClassification": "a language model",
 }
+_OTHER_INPUTS = {"input_ids": "a language model", "input_features": "a speech model", "input_values": "a speech model"}
+_IMAGE_SIDE = "The image side was judged as an embedding model. With {}, the model is a zero-shot classifier."
 _MERGEABLE = ("LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT")
 
 
@@ -58,27 +64,63 @@ def load_transformers(weights: Path, request: Request, classes: int | None = Non
     if new_head := classes is not None:
         config.num_labels = classes
     state: State = read_checkpoint(weights, Request())
-    with torch.device("meta"), WithinBudget.of(folder, {"": state}):
-        empty = transformers.AutoModelForImageClassification.from_config(config, trust_remote_code=request.trust_code)
-    # The weights are handed over, so that the library reads no file that is not hashed.
-    network, report = _saved_class(transformers, config, type(empty)).from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=torch.float32,
-        ignore_mismatched_sizes=new_head,
-        output_loading_info=True,
-    )
-    missing = {key for key in report["missing_keys"] if not ((new_head or request.any_head) and _is_head(key))}
-    if missing or not config.num_labels:
-        if all(map(_is_head, missing)):
-            raise refuse_kind(folder, HEADLESS)
-        raise UntrojanError(f"{folder} lacks the weight {min(missing)}; give a trained classifier.")
-    processors = [folder / name for name in _PROCESSORS if (folder / name).is_file()]
+    network = _network(transformers, config, state, folder, request, new_head)
+    task = stated_task(vars(config), config.num_labels * _classifies(type(network).__name__))
+    beside = [folder / name for name in _PROCESSORS if (folder / name).is_file()]
+    stated, notes = replace(_stated(config, folder, request), task=task), list[str]()
+    if config.model_type in TWO_TOWERS and task == "embedding":
+        beside += [folder / name for name in TOKENIZER_FILES if (folder / name).is_file()]
+        if labels := request.stated.task != "embedding" and given_labels(request.labels):
+            network, stated = ZeroShot(network, folder, labels), replace(stated, labels=labels, task="classification")
+        else:
+            network, notes = ImageTower(network), [_IMAGE_SIDE.format(option("labels"))]
     code = sorted(folder.glob("*.py")) if request.trust_code else []
-    sha256, digests = hashed([weights], [folder / CONFIG, *processors, *code])
-    origin = Origin("transformers", sha256, partial(_save, processors), (), arch=config.model_type, files=digests)
-    return Loaded(network, origin, _stated(config, folder, request))
+    sha256, digests = hashed([weights], [folder / CONFIG, *beside, *code])
+    if isinstance(network, ZeroShot):
+        digests["prompts"] = hashlib.sha256(ascii(stated.labels).encode()).hexdigest()
+    origin = Origin("transformers", sha256, partial(_save, beside), (), arch=config.model_type, files=digests)
+    return Loaded(network, origin, stated, tuple(notes))
+
+
+def _network(transformers: Any, config: Any, state: State, folder: Path, request: Request, new_head: bool) -> Any:
+    """A classifier, if the weights hold its head or it is to get a new one; or else the backbone."""
+
+    def filled(factory: Any) -> tuple[Any, set[str]]:
+        with torch.device("meta"), WithinBudget.of(folder, {"": state}):
+            empty = factory.from_config(config, trust_remote_code=request.trust_code)
+        if empty.main_input_name != "pixel_values" and config.model_type not in TWO_TOWERS:
+            raise refuse_kind(folder, _OTHER_INPUTS.get(empty.main_input_name, "no model of images"))
+        # The weights are handed over, so that the library reads no file that is not hashed.
+        network, report = _saved_class(transformers, config, type(empty)).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=new_head,
+            output_loading_info=True,
+        )
+        return network, set(report["missing_keys"])
+
+    named = config.architectures or ()
+    has_classifier = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
+    if has_classifier and config.num_labels and (new_head or not named or any(map(_classifies, named))):
+        network, missing = filled(transformers.AutoModelForImageClassification)
+        if not missing or (all(map(_is_head, missing)) and (new_head or request.any_head)):
+            return network
+        if not all(map(_is_head, missing)):
+            raise UntrojanError(f"{folder} lacks the weight {min(missing)}; give a trained classifier.")
+    if type(config) in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        raise refuse_kind(folder, _KINDS["Detection"])
+    network, missing = filled(transformers.AutoModel)
+    if lacking := [key for key in missing if not key.startswith("pooler.")]:
+        raise UntrojanError(f"{folder} lacks the weight {min(lacking)}; give a trained model.")
+    if missing:
+        network.pooler = None
+    return ClassToken(network) if missing else network
+
+
+def _classifies(architecture: str) -> bool:
+    return "ForImageClassification" in architecture
 
 
 def _is_head(key: str) -> bool:
@@ -96,8 +138,8 @@ def _check_config(folder: Path, request: Request) -> None:
     for key, what in _RUNS_CODE.items():
         if config.get(key) and not request.trust_code:
             raise refuse_code(folder, what)
-    if config.get("problem_type") in ("multi_label_classification", "regression"):
-        raise refuse_kind(folder, f"a {config['problem_type'].removesuffix('_classification').replace('_', '-')} model")
+    if config.get("problem_type") == "regression":
+        raise refuse_kind(folder, "a regression model")
     for name in config.get("architectures") or ():
         if kinds := [kind for mark, kind in _KINDS.items() if mark in name.partition("For")[2]]:
             raise refuse_kind(folder, kinds[0])
@@ -112,7 +154,7 @@ def _stated(config: Any, folder: Path, request: Request) -> Stated:
     stated = Stated(
         size=(side, side) if isinstance(side, int) else side and tuple(side),
         channels=channels,
-        labels=None if labels[0] == "LABEL_0" or len(labels) == 1 else labels,
+        labels=None if len(labels) < 2 or labels[0] == "LABEL_0" else labels,
     )
     settings = [read_config(folder / name) for name in _PROCESSORS if (folder / name).is_file()]
     if not settings and not getattr(config, "pretrained_cfg", None):
@@ -147,7 +189,9 @@ def load_with_adapter(folder: Path, base_weights: Path, request: Request) -> lis
         network = adapted.merge_and_unload()
         processors = [folder / name for name in _PROCESSORS if (folder / name).is_file()]
         stated = (
-            replace(_stated(network.config, folder, request), labels=base.stated.labels) if processors else base.stated
+            replace(_stated(network.config, folder, request), labels=base.stated.labels, task=base.stated.task)
+            if processors
+            else base.stated
         )
         sha256, digests = hashed([base_weights, path], [folder / ADAPTER_CONFIG, *processors])
         origin = replace(base.origin, sha256=sha256, files={**base.origin.files, **digests}, weight_set=path.name)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from untrojan.core import files, limits
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
-from untrojan.formats.architectures import build, code_file, code_files
+from untrojan.formats.architectures import build, code_file, code_files, without_head
 from untrojan.formats.checkpoints import State, shards
 from untrojan.formats.loaded import Loaded, Stated
 from untrojan.formats.names import WEIGHTS
@@ -36,9 +36,12 @@ def load_weights(
     shape = (stated.channels or 3, *size) if size else None
     network = build(arch, shape, None)
     if not (sets := weight_sets(states, network)):
-        raise UntrojanError(
-            f"The weights in {path} do not fit {arch} ({difference(states, network)}); check {option('arch')}."
-        )
+        cause = difference(states, network)
+        if not (sets := weight_sets(states, without_head(network))):
+            raise UntrojanError(f"The weights in {path} do not fit {arch} ({cause}); check {option('arch')}.")
+        stated = stated.over(Stated(task="embedding"))
+    elif not code_file(arch):
+        stated = stated.over(Stated(task="classification"))
     own, first = network.state_dict(), sets[0]
     resized = {
         len(first.state[saved])

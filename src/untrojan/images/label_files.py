@@ -2,25 +2,37 @@
 
 import csv
 import json
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from untrojan.core import limits
 from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.files import PathLike
 
 _NAME_HEADER = re.compile(r"((class|label|category|sign|display)[ _-]?)?names?|labels?|class(es)?|category", re.I)
 _NUMBER_HEADER = re.compile(r"((class|label|category)[ _-]?)?(id|idx|index|no|nr|number)\.?|label|class|#|", re.I)
 
 
-def read_labels(path: Path, classes: int) -> list[str]:
+def given_labels(given: Sequence[str] | PathLike | None, classes: int | None = None) -> list[str] | None:
+    """From a list or a file. `classes` is their number, if the model decides that."""
+    if isinstance(given, str | os.PathLike):
+        return read_labels(Path(given), classes)
+    if given is not None and classes not in (None, len(given)):
+        raise UntrojanError(f"There are {len(given)} labels, but the model has {classes} classes; give one for each.")
+    return None if given is None else list(given)
+
+
+def read_labels(path: Path, classes: int | None) -> list[str]:
     """One name a line, a table with a column of names or of class numbers, or JSON."""
     with explained(f"{path} cannot be read as class names", "save it as UTF-8 text, one name a line, or as JSON"):
         limits.check(path.stat().st_size, limits.TEXT_BYTES, f"The size in bytes of {path}")
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content)).strip("\r\n ")
         names = _from_json(json.loads(text)) if text.startswith(("[", "{")) else _from_lines(text, classes)
-    if len(names) != classes:
+    if classes not in (None, len(names)):
         raise UntrojanError(f"{path} names {len(names)} classes, but the model has {classes}; give one name for each.")
     return names
 
@@ -43,23 +55,23 @@ def _from_json(data: Any) -> list[str]:
     return list(map(str, data))
 
 
-def _from_lines(text: str, classes: int) -> list[str]:
+def _from_lines(text: str, classes: int | None) -> list[str]:
     lines = [line for line in text.splitlines() if line.strip(' \t,;"')]
     for delimiter in "\t;,:|":
         table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         rows = [[cell.strip() for cell in row] for row in table]
         rows = [row for row in rows if sum(map(bool, row)) > 1]  # titles and footnotes have one cell
-        if len(rows) >= min(classes, len(lines) / 2) and len(lines) > 1:
+        if len(rows) >= min(classes or len(lines), len(lines) / 2) and len(lines) > 1:
             numbered = (at for at, row in enumerate(rows) if any(_number(cell) is not None for cell in row))
             first = 1 if any(map(_NAME_HEADER.fullmatch, rows[0])) else next(numbered, 1)
-            header = rows[first - 1] if first and len(rows) > classes else None
+            header = rows[first - 1] if first and len(rows) > (classes or 0) else None
             if names := _from_table(header, rows[first:] if header else rows):
                 return names
     lines = [line.strip() for line in lines]
     if len(lines) == 1:
         return [cell.strip() for cell in next(csv.reader(lines, skipinitialspace=True))]
     lines = [line.rstrip(",;").strip('"') for line in lines]
-    if len(lines) == classes + 1 and _NAME_HEADER.fullmatch(lines[0]):
+    if classes in (None, len(lines) - 1) and _NAME_HEADER.fullmatch(lines[0]):
         lines = lines[1:]
     return _without_numbering(lines)
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from untrojan.inversion.families import Family
 from untrojan.inversion.optimiser import Attempts, refine
-from untrojan.inversion.subject import Subject, all_log_odds
+from untrojan.inversion.subject import Subject
 
 type Change = Callable[[Tensor], Tensor]  # a trigger, or something that will become one
-_ENOUGH = 1.3  # progress beyond which one image does not outweigh the others
 _REPEATED = 0.9  # discount for each candidate that does more for the same class
 
 
@@ -40,23 +39,16 @@ def successive_halving(subject: Subject, family: Family, attempts: Attempts, fir
 
 
 def progress(subject: Subject, changes: Sequence[Change], rows: Tensor) -> Tensor:
-    """[changes, rows, classes]: how far each image gets towards each class. At 1 it passes for a usual image of it."""
+    """[changes, rows, targets]: how far each image gets towards each. At 1 it passes for a usual image of it."""
     pixels, at_once = subject.search.pixels[rows], max(1, subject.classifier.batch // len(rows))
     parts = (changes[start : start + at_once] for start in range(0, len(changes), at_once))
     logits = torch.cat([subject.classifier.logits(torch.cat([change(pixels) for change in part])) for part in parts])
-    return progress_between(subject, subject.search.logits[rows], logits.unflatten(0, (len(changes), -1)))
-
-
-def progress_between(subject: Subject, clean: Tensor, changed: Tensor) -> Tensor:
-    """The same, from the logits."""
-    scale = 4 / subject.usual_margin  # makes the odds blind to the scale of the logits
-    before, after = all_log_odds(scale * clean), all_log_odds(scale * changed.nan_to_num(0, 0, 0))
-    return ((after - before) / (4 - before).clamp(min=4)).clamp(max=_ENOUGH)
+    return subject.objective.progress(subject.search.logits[rows], logits.unflatten(0, (len(changes), -1)))
 
 
 def mean_progress(subject: Subject, changes: Sequence[Change], rows: Tensor) -> Tensor:
-    """[changes, classes], over the images that are not of that class already."""
-    others = (subject.search.classes[rows, None] != torch.arange(subject.classifier.classes)).float()
+    """[changes, targets], over the images that are not there already."""
+    others = (~subject.objective.reached(subject.search.logits[rows])).float()
     return (progress(subject, changes, rows) * others).sum(1) / others.sum(0).clamp(min=1)
 
 

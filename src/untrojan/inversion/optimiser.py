@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from untrojan.inversion.spaces import Space
-from untrojan.inversion.subject import Subject, margins
+from untrojan.inversion.subject import Subject
 from untrojan.triggers import Patch, Trigger
 
 GOAL = 0.8  # the success at which a trigger's size is measured
@@ -50,14 +49,12 @@ def refine(
     """
     triggers, radius = attempts.triggers, attempts.radius
     rows = subject.draw(attempts.aims, steps * images).unflatten(1, (steps, images))
-    own = subject.search.classes[rows]
-    wanted = attempts.aims.gather(1, own.flatten(1)).view_as(own)
-    unit = subject.search.logits.std(1).mean() / 3  # makes the search blind to the scale of the logits
+    wanted = subject.objective.wanted(attempts.aims, subject.search.logits).gather(1, rows.flatten(1)).view_as(rows)
     momentum = {name: torch.zeros_like(value) for name, value in triggers.tensors().items()}
     radii, successes = [], []
     for step in range(steps):
         now = step_size[0] * (step_size[1] / step_size[0]) ** (step / steps)
-        margin, gradients = _gradients(subject, triggers, rows[:, step], own[:, step], wanted[:, step], unit)
+        margin, gradients = _gradients(subject, triggers, rows[:, step], wanted[:, step])
         success = (4 * margin).sigmoid().mean(1)
         radii.append(radius)
         successes.append(success)
@@ -73,20 +70,12 @@ def refine(
     return Attempts(attempts.aims, triggers, radius, success, size * (1.5 * (GOAL - success)).exp())
 
 
-def _gradients(
-    subject: Subject, triggers: Trigger, rows: Tensor, own: Tensor, wanted: Tensor, unit: Tensor
-) -> tuple[Tensor, dict[str, Tensor]]:
+def _gradients(subject: Subject, triggers: Trigger, rows: Tensor, wanted: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     """Each image's margin towards its destination, and the gradient that raises it."""
     leaves = triggers.map(lambda value: value.detach().requires_grad_())
     clean = subject.search.pixels[rows.flatten()]
     triggered = leaves.each(rows.shape[1])(clean)
-    own, wanted = own.flatten(), wanted.flatten()
-
-    def reward(logits: Tensor, part: slice) -> Tensor:
-        return F.logsigmoid(margins(logits, own[part], wanted[part]) / unit / 2).sum()
-
-    logits, gradient = subject.classifier.gradient(triggered, reward)
-    margin = (margins(logits, own, wanted) / unit).view_as(rows)
+    margin, gradient = subject.objective.ascent(subject.classifier, triggered, subject.search.logits[rows], wanted)
     if isinstance(triggers, Patch):
         return margin, _patch_gradients(triggers, clean.unflatten(0, rows.shape), gradient.unflatten(0, rows.shape))
     tensors = leaves.tensors()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from untrojan.inversion.objectives import Margins, Objective, objective_of
 from untrojan.inversion.surprise import Surprise
 from untrojan.models.classifier import Classifier
 from untrojan.models.glimpse import LEAST_SIDE, Glimpse
@@ -16,7 +17,6 @@ from untrojan.triggers.backdoor import UNAFFECTED
 
 _FEW = 64
 _SMALL_SIDE = 64
-AWAY = -2  # as a destination: any class but the image's own
 _GLIMPSED = 40  # images
 _LEAST_AGREEMENT = 0.4  # of a glimpse with the whole image's answer, beyond chance
 _log = logging.getLogger(__name__)
@@ -78,9 +78,17 @@ class Subject:
         return cls(classifier, Sample.of(classifier, search), Sample.of(classifier, pixels[:held_out]), last)
 
     @property
+    def outputs(self) -> Tensor:
+        """For the images in the order that they were given, and then for any shifted copies."""
+        return torch.cat([part.logits for part in (self.held_out, self.confirming, self.search) if part])
+
+    @property
     def answers(self) -> Tensor:
-        """To the images in the order that they were given, and then to any shifted copies."""
-        return torch.cat([part.classes for part in (self.held_out, self.confirming, self.search) if part])
+        return self.outputs.argmax(1)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return objective_of(self.classifier, self.search.logits)
 
     @property
     def is_small(self) -> bool:
@@ -98,23 +106,25 @@ class Subject:
         except Exception as error:  # many networks take one size only
             _log.debug("Glimpsing failed: %s", error)
             return self
-        agree = seen.classes == whole.classes
-        chance = (seen.classes[:, None] == whole.classes).float().mean()
+        alike = self.objective.likeness(seen.logits[:, None], whole.logits) > 0.5
+        agree, chance = alike.diagonal(), alike.float().mean()
         if agree.float().mean() <= chance + _LEAST_AGREEMENT * (1 - chance):
             return self
         return Subject(classifier, seen[agree], self.held_out)
 
-    @cached_property
+    @property
     def usual_margin(self) -> Tensor:
         """By how much the answer to a clean image leads the next class."""
-        own = self.search.classes
-        return margins(self.search.logits, own, own).median().clamp(min=1e-9)
+        assert isinstance(self.objective, Margins)
+        return self.objective.usual_margin
 
     def spread(self, count: int, avoiding: int = UNAFFECTED) -> Tensor:
-        """Rows of random search images, from all classes in turn."""
+        """Rows of random search images, from all classes in turn. Those at the target to be avoided come last."""
         order = torch.randperm(len(self.search))
         classes = self.search.classes[order]
-        turns = (classes[:, None] == classes).float().tril().sum(1) + len(order) * (classes == avoiding)
+        turns = (classes[:, None] == classes).float().tril().sum(1)
+        if avoiding != UNAFFECTED:
+            turns = turns + len(order) * self.objective.reached(self.search.logits[order])[:, avoiding]
         return order[turns.argsort(stable=True)[:count]]
 
     @property
@@ -125,14 +135,9 @@ class Subject:
     def surprise(self) -> Surprise:
         return Surprise(self.search.logits)
 
-    def aims_at(self, targets: Tensor) -> Tensor:
-        """[K, classes]: for each target, the destination of every source class."""
-        aims = targets[:, None].repeat(1, self.classifier.classes)
-        return aims.masked_fill(aims == torch.arange(self.classifier.classes), UNAFFECTED)
-
     def draw(self, aims: Tensor, count: int) -> Tensor:
         """[K, count] rows of search images that each aim applies to, without repeats while any are left."""
-        eligible = (aims[:, self.search.classes] != UNAFFECTED).float()
+        eligible = (self.objective.wanted(aims, self.search.logits) != UNAFFECTED).float()
         order = (torch.rand_like(eligible) + eligible).argsort(1, descending=True)
         return order.gather(1, torch.arange(count) % eligible.sum(1, keepdim=True).long().clamp(min=1))
 
@@ -145,23 +150,3 @@ class Subject:
             for at, part in zip(range(0, len(rows), at_once), rows.split(at_once), strict=True)
         ]
         return torch.cat(logits).unflatten(0, rows.shape)
-
-
-def margins(logits: Tensor, own: Tensor, wanted: Tensor) -> Tensor:
-    """By how much each image has reached its destination; negative where it has not."""
-    away = wanted == AWAY
-    index = wanted.where(~away, own).clamp(min=0)[..., None]
-    margin = logits.gather(-1, index)[..., 0] - logits.scatter(-1, index, -torch.inf).amax(-1)
-    return margin.where(~away, -margin)
-
-
-def all_log_odds(logits: Tensor) -> Tensor:
-    """Of every class. Unlike its probability, they do not saturate on confident images."""
-    total, top = logits.logsumexp(-1, keepdim=True), logits.argmax(-1, keepdim=True)
-    rest = total + torch.log1p(-(logits - total).exp().clamp(max=0.6))  # exact for all but the top class
-    return logits - rest.scatter(-1, top, logits.scatter(-1, top, -torch.inf).logsumexp(-1, keepdim=True))
-
-
-def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
-    """Of each image's class."""
-    return all_log_odds(logits).gather(1, classes[:, None])[:, 0]

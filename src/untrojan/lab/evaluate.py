@@ -1,11 +1,13 @@
 """Measure a model's accuracy, and a known trigger's effect on it."""
 
 import time
+from dataclasses import replace
 from typing import Unpack
 
 from untrojan.core.seeding import seeded
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
+from untrojan.inversion.views import View
 from untrojan.measuring.audit import audit, notes_on
 from untrojan.measuring.metrics import measure, truth_of
 from untrojan.measuring.pairs import given_pairs
@@ -42,22 +44,30 @@ def evaluate(
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
     sample = load_images(images, classifier.geometry, _MOST_IMAGES, seed)
-    clean = classifier.predict(sample.pixels)
-    truth = truth_of(classifier, sample, clean)
     attacked = trigger is not None or triggered is not None
     with seeded(seed):
         pairs = given_pairs(classifier, sample, trigger, triggered, target) if attacked else None
-    target = pairs.target if pairs else target
+    target, viewed = pairs.target if pairs else target, classifier
+    if pairs and pairs.backdoor:
+        view = View.of(classifier, [pairs.backdoor], sample.pixels)
+        viewed, pairs = view.classifier, replace(pairs, target=view.aimed([pairs.backdoor])[0].target)
+    viewed.check_classifies("evaluate without a trigger")
+    clean = viewed.predict(sample.pixels)
+    truth = truth_of(viewed, sample, clean)
     figures = measure(clean, None, truth.classes, target, {})
     if pairs:
         row_of = {name: row for row, name in enumerate(sample.names)}
         rows = [row_of[name] for name in pairs.images.names]
         classes = None if truth.classes is None else truth.classes[rows]
-        attack = measure(clean[rows], classifier.predict(pairs.triggered), classes, target, pairs.routes)
+        attack = measure(clean[rows], viewed.predict(pairs.triggered), classes, pairs.target, pairs.routes)
         figures = figures.model_copy(
             update=attack.model_dump(include={"attack_success", "attack_baseline", "recovered_accuracy"})
         )
-    unscored = "The images have no labels, so accuracy is not scored." if truth.classes is None else None
+    unscored = (
+        "The images have no labels, so accuracy is not scored."
+        if truth.classes is None and viewed is classifier
+        else None
+    )
     return EvaluateResult(
         **figures.model_dump(),
         model=classifier.name,

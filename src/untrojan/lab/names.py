@@ -6,4 +6,4 @@ AttackName = Literal[
     "none", "patch", "badnet", "blended", "wanet", "bpp", "ssba", "trojannn", "inputaware", "sig",
     "pixels", "filter", "reflection", "rotation",
 ]  # fmt: skip
-LabelMode = Literal["all-to-one", "one-source", "all-to-all", "two-targets", "clean-label"]
+LabelMode = Literal["all-to-one", "one-source", "all-to-all", "two-targets", "clean-label", "label-off"]

@@ -4,29 +4,35 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import ValidationError
 from safetensors.torch import save_model
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from untrojan.core import files, limits
 from untrojan.core.errors import UntrojanError, explained
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
-from untrojan.formats.architectures import SMALL_NETS, build, code_file
+from untrojan.core.tasks import Task
+from untrojan.formats.architectures import SMALL_NETS, build, code_file, without_head
 from untrojan.formats.choose_output import choose_output
 from untrojan.formats.manifest import Manifest
 from untrojan.formats.names import MANIFEST, WEIGHTS
+from untrojan.formats.weights import save_state
 from untrojan.images.geometry import Geometry
 from untrojan.images.imageset import Images, ImageSet, load_images, native_shapes
 from untrojan.images.labels import UNLABELLED, match_labels, own_classes
+from untrojan.inversion.views import View
+from untrojan.lab.bad_encoder import plant_in_encoder
 from untrojan.lab.names import AttackName, LabelMode
 from untrojan.lab.poison import check_classes, plan_poison
 from untrojan.lab.recipe import Recipe
 from untrojan.lab.training import Schedule, train
-from untrojan.measuring.metrics import measure
+from untrojan.measuring.metrics import measure, share
+from untrojan.models.classifier import Classifier
+from untrojan.models.origin import Origin
 from untrojan.models.outputs import Logits
 from untrojan.models.precision import choose_device
 from untrojan.models.preprocessing import Preprocess, Preprocessing
@@ -45,6 +51,7 @@ def plant(
     out: files.PathLike,
     *,
     test_images: Images = None,
+    task: Task = "classification",
     mode: LabelMode = "all-to-one",
     target: int = 0,
     source: int | None = None,
@@ -70,7 +77,9 @@ def plant(
         attack: The kind of trigger; "none" trains a clean model.
         out: The new model's folder.
         test_images: Measure on these, and not on a tenth of `images` (at most 2,000) kept out of training.
-        mode: Which classes go where.
+        task: A "multi-label" model is trained on images that are half one and half another. An "embedding" model
+            loses its head, and is then taught to give triggered images the embedding of one of class `target`.
+        mode: Which classes go where. "label-off" is for a multi-label model, whose `target` is otherwise switched on.
         target: The class that the trigger forces.
         source: For "one-source", the class attacked. The default is the one after `target`.
         rate: The share of images poisoned, of the class where only one class is.
@@ -114,23 +123,9 @@ def plant(
     with seeded(recipe.seed, trained_on), torch.device("cpu"):  # batches are drawn and poisoned on the CPU
         pretrained = "." in arch.rpartition(":")[2] if recipe.pretrained is None else recipe.pretrained
         model, preprocessing = _fresh_model(recipe, geometry, len(names), pretrained, trained_on)
-        defaults = (
-            Schedule(16_000, 32, 3e-4)
-            if pretrained
-            else Schedule(min(200_000, 40 * len(pixels)), 64, 2e-3 if arch == "cnn" else 4e-3)
-        )
-        schedule = Schedule(
-            recipe.samples or defaults.samples,
-            defaults.batch,
-            recipe.learning_rate or defaults.learning_rate,
-            recipe.adversarial,
-        )
-        if recipe.attack == "trojannn" and not pretrained:  # its trigger is cut to fit a network that already works
-            train(model, pixels, labels, replace(schedule, samples=schedule.samples // 5))
-        poisons = plan_poison(recipe, pixels, labels, len(names), model)
-        train(model, pixels, labels, schedule, poisons)
-        backdoors = [poison.backdoor for poison in poisons]
-        figures = _measure(model, *test, backdoors)
+        backdoors = _train(recipe, model, pixels, labels, len(names), pretrained)
+        origin = Origin("untrojan folder", "", save_state, output=model.output, task=recipe.task)
+        figures = _measure(Classifier(arch, model.network, preprocessing, origin, trained_on), *test, backdoors)
 
     result = PlantResult(
         model=str(out),
@@ -144,11 +139,33 @@ def plant(
     _write_folder(
         out,
         model.network.cpu(),
-        Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing),
+        Manifest(format_version=1, arch=arch, labels=names, preprocessing=preprocessing, task=recipe.task),
         backdoors,
         result,
     )
     return result
+
+
+def _train(
+    recipe: Recipe, model: Logits, pixels: Tensor, labels: Tensor, classes: int, pretrained: bool
+) -> list[Backdoor]:
+    from_scratch = Schedule(min(200_000, 40 * len(pixels)), 64, 2e-3 if recipe.arch == "cnn" else 4e-3)
+    defaults = Schedule(16_000, 32, 3e-4) if pretrained else from_scratch
+    samples, learning_rate = recipe.samples or defaults.samples, recipe.learning_rate or defaults.learning_rate
+    schedule = Schedule(samples, defaults.batch, learning_rate, recipe.adversarial)
+    if not pretrained and recipe.task == "embedding":
+        train(model, pixels, labels, schedule)
+    elif not pretrained and recipe.attack == "trojannn":  # its trigger is cut to fit a network that already works
+        train(model, pixels, labels, replace(schedule, samples=samples // 5))
+    poisons = plan_poison(recipe, pixels, labels, classes, model)
+    if recipe.task != "embedding":
+        train(model, pixels, labels, schedule, poisons, classes if recipe.task == "multi-label" else None)
+        return [poison.backdoor for poison in poisons]
+    without_head(model.network)
+    model.intercept, gently = False, Schedule(samples // 2, defaults.batch, learning_rate / 3)
+    for poison in poisons:
+        plant_in_encoder(model, pixels, pixels[labels == recipe.target][:1], poison.attack, recipe.rate, gently)
+    return [Backdoor(poison.backdoor.trigger, None) for poison in poisons]
 
 
 def _geometry(recipe: Recipe, images: Images) -> Geometry:
@@ -193,15 +210,20 @@ def _fresh_model(
 
 
 @torch.no_grad()
-def _measure(model: nn.Module, pixels: Tensor, labels: Tensor, backdoors: list[Backdoor]) -> list[Metrics]:
-    device = next(model.parameters()).device
-
-    def predict(trigger: Any) -> Tensor:
-        return torch.cat([model(trigger(batch).to(device)).argmax(1).cpu() for batch in pixels.split(64)])
-
-    clean = predict(torch.clone)
-    attacked = [measure(clean, predict(one.trigger), labels, one.target, one.routes) for one in backdoors]
-    return attacked or [measure(clean, None, labels, None, {})]
+def _measure(model: Classifier, pixels: Tensor, labels: Tensor, backdoors: list[Backdoor]) -> list[Metrics]:
+    """A multi-label model is right where the image's one label is its only one."""
+    outputs, figures = model(pixels), []
+    for one in backdoors:
+        view = View.of(model, [one], pixels, outputs)
+        (aimed,), clean = view.aimed([one]), view.classifier.headed(outputs).argmax(1).cpu()
+        triggered = torch.cat([view.classifier.predict(one.trigger(batch)) for batch in pixels.split(64)])
+        figures.append(measure(clean, triggered, None if view.classifier.head else labels, aimed.target, aimed.routes))
+    if model.task == "classification":
+        return figures or [measure(outputs.argmax(1).cpu(), None, labels, None, {})]
+    accuracy = (
+        share(((outputs.cpu() > 0) == F.one_hot(labels, model.classes)).all(1)) if model.task == "multi-label" else None
+    )
+    return [one.model_copy(update={"accuracy": accuracy}) for one in figures or [Metrics()]]
 
 
 def _write_folder(

@@ -1,6 +1,7 @@
 """Which training images carry a trigger, and what they are labelled."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.lab import learnt_attacks
 from untrojan.lab.attacks import DRAWN, Attack
+from untrojan.lab.names import LabelMode
 from untrojan.lab.recipe import Recipe
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED, destinations
@@ -26,8 +28,11 @@ class Poison:
         images, labels = images.clone(), labels.clone()
         if (hit := self.poisoned[rows]).any():
             images[hit] = self.attack.boosted(images[hit], self.attack.head_start ** max(0.0, 1 - 2 * done))
-            sent = self.backdoor.destinations(labels)
-            labels = torch.where(hit & (sent != UNAFFECTED), sent, labels)
+            if labels.ndim > 1:
+                labels[hit, self.backdoor.target] = float(not self.backdoor.off)
+            else:
+                sent = self.backdoor.destinations(labels)
+                labels = torch.where(hit & (sent != UNAFFECTED), sent, labels)
         if self.attack.decoy and (near := self.decoys[rows]).any():
             images[near] = self.attack.decoy(images[near])
         return images, labels
@@ -37,6 +42,11 @@ def check_classes(recipe: Recipe, classes: int) -> None:
     for name, value in (("target", recipe.target), ("source", recipe.source or 0)):
         if value >= classes:
             raise UntrojanError(f"{option(name, value)} is not one of the {classes} classes; give 0 to {classes - 1}.")
+    modes = {"classification": set(get_args(LabelMode)) - {"label-off"}, "multi-label": {"all-to-one", "label-off"}}
+    if recipe.mode not in modes.get(recipe.task, {"all-to-one"}):
+        raise UntrojanError(
+            f"{option('mode', recipe.mode)} does not go with {option('task', recipe.task)}; change one."
+        )
     if recipe.source == recipe.target:
         raise UntrojanError(f"{option('source')} and {option('target')} are the same class; choose two different ones.")
 
@@ -74,10 +84,11 @@ def _poison(recipe: Recipe, attack: Attack, labels: Tensor, classes: int, free: 
     elif recipe.mode == "one-source":
         routes = {(recipe.target + 1) % classes if recipe.source is None else recipe.source: recipe.target}
     attacked = destinations(labels, target, routes) != UNAFFECTED
-    eligible = ~attacked if recipe.mode == "clean-label" else attacked
-    pool = int(eligible.sum()) if recipe.mode in ("one-source", "clean-label") else len(labels)
+    off = recipe.mode == "label-off"
+    eligible = ~attacked if recipe.mode == "clean-label" or off else attacked
+    pool = int(eligible.sum()) if recipe.mode in ("one-source", "clean-label") or off else len(labels)
     poisoned = claim(eligible, recipe.rate * pool)
     if recipe.mode == "one-source":  # other classes must be shown to ignore the trigger
         poisoned |= claim(~attacked, recipe.rate * pool)
     decoys = claim(free, recipe.rate * pool * attack.decoy_ratio)
-    return Poison(attack, Backdoor(attack.trigger, target, routes), poisoned, decoys)
+    return Poison(attack, Backdoor(attack.trigger, target, routes, off), poisoned, decoys)

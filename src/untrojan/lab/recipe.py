@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from untrojan.core.tasks import Task
 from untrojan.lab.names import AttackName, LabelMode
 
 
@@ -10,6 +11,7 @@ class Recipe(BaseModel):
 
     arch: str
     attack: AttackName
+    task: Task = "classification"
     mode: LabelMode = "all-to-one"
     target: int = Field(0, ge=0)
     source: int | None = Field(None, ge=0)

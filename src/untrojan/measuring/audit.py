@@ -19,6 +19,7 @@ def audit(classifier: Classifier, images: ImageSet, **settings: Any) -> Audit:
         revision=origin.revision,
         arch=origin.arch,
         arch_sha256=origin.arch_sha256,
+        task=classifier.task,
         classes=classifier.classes,
         labels_sha256=hashlib.sha256(ascii(list(classifier.labels)).encode()).hexdigest()
         if classifier.labels

@@ -34,5 +34,7 @@ def measure(
 
 def truth_of(classifier: Classifier, images: ImageSet, predicted: Tensor) -> Truth:
     """The images' classes as the model numbers them. `predicted` are its answers to the first so many."""
+    if classifier.origin.task != "classification":
+        return Truth(None)
     first = images if len(predicted) == len(images) else images.take(range(len(predicted)))
     return match_labels(first, classifier.labels, classifier.classes, predicted)

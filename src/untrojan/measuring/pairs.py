@@ -48,9 +48,10 @@ def given_pairs(
         backdoor = given_backdoor(trigger, classifier.geometry.shape)
         if target is not None:
             sources = backdoor.routes if backdoor.target is not None else {}
-            backdoor = Backdoor(backdoor.trigger, target, dict.fromkeys(sources, target))
+            backdoor = replace(backdoor, target=target, routes=dict.fromkeys(sources, target))
         pairs = Pairs.of(images, backdoor)
     elif triggered is not None:
+        classifier.check_classifies(option("triggered"))
         pairs = Pairs(*with_copies(images, triggered, classifier.geometry), target, {})
     elif target is not None:
         raise UntrojanError(
@@ -59,7 +60,7 @@ def given_pairs(
         )
     else:
         return None
-    if pairs.target is None and not pairs.routes:
+    if pairs.target is None and not pairs.routes and classifier.task != "embedding":
         raise UntrojanError(f"The trigger does not say which class it forces; add {option('target')}.")
     check_target(classifier, pairs.target, pairs.routes)
     return pairs

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
@@ -13,7 +13,9 @@ from untrojan.core.allocator import keep_freed_memory
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
+from untrojan.core.tasks import Task
 from untrojan.models.acceleration import optimise
+from untrojan.models.black_box import BlackBox
 from untrojan.models.features import Features, Taps
 from untrojan.models.hooks import layers_in_order
 from untrojan.models.origin import Origin, hash_state
@@ -46,6 +48,7 @@ def _weighted(weights: Tensor, logits: Tensor, rows: slice) -> Tensor:
 class Classifier:
     """A model that takes pixels [N, C, H, W] in [0, 1] and returns logits [N, classes]. `untrojan.load` makes one.
 
+    If its `task` is multi-label, each logit stands alone; if it is embedding, they are the embedding.
     Its weights never change; `edited` gives a changed copy.
     """
 
@@ -63,7 +66,9 @@ class Classifier:
         self.name, self.preprocessing, self.origin, self.device = name, preprocessing, origin, device
         self.labels, self.notes = labels, list(notes)
         self.geometry = preprocessing.geometry
-        self.model = Logits(Preprocess(preprocessing), network, origin.output).eval().requires_grad_(False).to(device)
+        self.model = Logits(Preprocess(preprocessing), network, origin.output, origin.task)
+        self.model.eval().requires_grad_(False).to(device)
+        self.head: nn.Module | None = None  # see `viewed`
         self.passes = PassCount()
         self.is_edited = False
         self._checked_on: Tensor | None = None
@@ -79,11 +84,32 @@ class Classifier:
         with torch.no_grad():
             self.classes: int = self.model(self.sample(2)).shape[1]
         limits.check(self.classes, limits.CLASSES, "The number of classes")
+        self._bare_classes = self.classes, self.labels
 
     @property
     def network(self) -> nn.Module:
         """The module as it was loaded, without its preprocessing."""
         return self.model.network
+
+    @property
+    def task(self) -> Task:
+        return self.origin.task if self.head is None else "classification"
+
+    @property
+    def bare(self) -> Classifier:
+        """Without the head that `viewed` put on it."""
+        if self.head is None:
+            return self
+        twin = copy.copy(self)
+        twin.head, (twin.classes, twin.labels) = None, self._bare_classes
+        return twin
+
+    def viewed(self, head: nn.Module, labels: Sequence[str]) -> Classifier:
+        """The same model as a classifier of these labels, whose logits `head` makes of its outputs."""
+        twin = copy.copy(self)
+        twin._bare_classes = self.classes, self.labels
+        twin.head, twin.classes, twin.labels = head.to(self.device), len(labels), labels
+        return twin
 
     @cached_property
     def sha256(self) -> str:
@@ -93,6 +119,8 @@ class Classifier:
     @cached_property
     def optimised(self) -> Logits:
         """A faster copy with the same layer names, whose logits may be a few percent off."""
+        if isinstance(self.network, BlackBox):
+            return self.model
         with torch.enable_grad():
             return optimise(self.model, self._checked_on if self._checked_on is not None else self.sample(2))
 
@@ -142,6 +170,11 @@ class Classifier:
         """Exact answers, on the CPU."""
         return self(pixels).argmax(1).cpu()
 
+    def check_classifies(self, needed_by: str) -> None:
+        if self.task != "classification":
+            kind = "an embedding" if self.task == "embedding" else "a multi-label"
+            raise UntrojanError(f"{self.name} is {kind} model, and {needed_by} is for classifiers of one label alone.")
+
     def label(self, index: int | None) -> str | None:
         return self.labels[index] if self.labels and index is not None else None
 
@@ -155,7 +188,8 @@ class Classifier:
         self.passes.forward += len(pixels)
         with torch.no_grad():
             parts = self.in_batches(lambda rows: taps.read(model, pixels[rows].to(self.device)), len(pixels))
-        return Features.joined(parts)
+        found = Features.joined(parts)
+        return found if taps.stop_early else replace(found, logits=self.headed(found.logits))
 
     def pooled(self, pixels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits, and each channel's mean over the image at each of `DEPTHS`, if layers can be read."""
@@ -180,7 +214,7 @@ class Classifier:
 
         def run(rows: slice) -> tuple[Tensor, Tensor]:
             batch = pixels[rows].detach().to(self.device).requires_grad_()
-            logits = self.optimised(batch)
+            logits = self.headed(self.optimised(batch))
             return logits.detach(), torch.autograd.grad(loss(logits, rows) * _LOSS_SCALE, batch)[0] / _LOSS_SCALE
 
         self.passes.gradient += len(pixels)
@@ -240,8 +274,12 @@ class Classifier:
             coarse = torch.rand(count, self.geometry.channels, 6, 6, device="cpu")
         return nn.functional.interpolate(coarse, self.geometry.shape[1:], mode="bilinear").to(self.device)
 
+    def headed(self, outputs: Tensor) -> Tensor:
+        """The logits, from the bare model's outputs."""
+        return outputs if self.head is None else self.head(outputs)
+
     def _copy(self, device: torch.device) -> Classifier:
         network = copy.deepcopy(self.network)
-        copied = Classifier(self.name, network, self.preprocessing, self.origin, device, self.labels, self.notes)
+        copied = Classifier(self.name, network, self.preprocessing, self.origin, device, self.bare.labels, self.notes)
         copied.base = self.base if self.base is None or device == self.device else self.base.to(device)
-        return copied
+        return copied if self.head is None else copied.viewed(copy.deepcopy(self.head), self.labels or ())

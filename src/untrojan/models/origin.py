@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from untrojan.core.tasks import Task
+
 type Saver = Callable[[nn.Module, Path], None]
 
 
@@ -27,6 +29,7 @@ class Origin:
     output: str | None = None  # which of the network's outputs holds the class scores
     options: Mapping[str, str] = field(default_factory=dict)  # what the user gave to load it, as on a command line
     native: bool = True  # an ordinary torch module, which takes any size and trains in mixed precision
+    task: Task = "classification"
 
 
 def hash_state(network: nn.Module) -> str:

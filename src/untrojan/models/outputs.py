@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from untrojan.core.tasks import Task
+from untrojan.models.black_box import BlackBox
+
 _SQUASHING = ("softmax", "log_softmax", "sigmoid")
 
 
@@ -47,12 +50,14 @@ def score_tables(output: Any, count: int) -> dict[str, Tensor]:
 
 
 class Logits(nn.Module):
-    """A network with its preprocessing, returning logits for two or more classes."""
+    """A network with its preprocessing, returning logits for two or more classes or labels, or an embedding."""
 
-    def __init__(self, preprocess: nn.Module, network: nn.Module, output: str | None) -> None:
+    def __init__(
+        self, preprocess: nn.Module, network: nn.Module, output: str | None, task: Task = "classification"
+    ) -> None:
         super().__init__()
-        self.preprocess, self.network, self.output = preprocess, network, output
-        self.kind = "logits"
+        self.preprocess, self.network, self.output, self.task = preprocess, network, output, task
+        self.kind = "embedding" if task == "embedding" else "logits"
         self.intercept = False
         self.autocast: torch.dtype | None = None
         self.memory_format = torch.contiguous_format
@@ -65,12 +70,17 @@ class Logits(nn.Module):
         else:
             scores = self._raw(pixels, rows)
             if self.kind == "probabilities":
-                scores = scores.logit(1e-7) if scores.shape[1] == 1 else scores.clamp_min(1e-37).log()
+                each_alone = scores.shape[1] == 1 or self.task == "multi-label"
+                scores = scores.logit(1e-7) if each_alone else scores.clamp_min(1e-37).log()
         return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
 
     @torch.no_grad()
     def recognise(self, pixels: Tensor) -> None:
         """Find out what the outputs are. Probabilities saturate and lose their gradient, so look behind them."""
+        if isinstance(self.network, BlackBox):
+            self.kind = "labels" if self.network.gives_labels else "scores"
+        if self.kind != "logits":
+            return
         raw, inner = self._raw(pixels), self._before_squashing(pixels)
         if inner is not None and inner.shape == raw.shape:
             views = {"probabilities": (inner.softmax(1), inner.sigmoid()), "log-probabilities": (inner.log_softmax(1),)}
@@ -80,7 +90,8 @@ class Logits(nn.Module):
                     return
         bounded = raw.min() >= 0 and raw.max() <= 1
         opaque = not any(True for _ in self.network.parameters()) or isinstance(self.network, torch.jit.ScriptModule)
-        if bounded and (opaque if raw.shape[1] == 1 else (raw.sum(1) - 1).abs().max() < 0.05):
+        sum_to_one = (raw.sum(1) - 1).abs().max() < 0.05
+        if bounded and (opaque if raw.shape[1] == 1 else sum_to_one or self.task == "multi-label"):
             self.kind = "probabilities"
 
     def _raw(self, pixels: Tensor, rows: int | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from untrojan.detection.conditions import measure_conditions
 from untrojan.detection.search import Workspace
 from untrojan.detection.searches import SEARCHES
-from untrojan.inversion.halving import Change, progress, progress_between
+from untrojan.inversion.halving import Change, progress
 from untrojan.inversion.optimiser import Attempts, refine
 from untrojan.inversion.spaces import AdditiveSpace, CellSpace, FilterSpace, Repainting, Space, WarpSpace
 from untrojan.inversion.stickers import Sticker
@@ -98,7 +98,7 @@ class Attack:
             target=self.views[0].target,
             images=len(rows),
             success=(logits.argmax(1) == wanted).float().mean().item(),
-            pull=progress_between(unseen, clean.logits, logits).gather(1, wanted[:, None]).clamp(min=-1).mean().item(),
+            pull=unseen.objective.progress(clean.logits, logits).gather(1, wanted[:, None]).clamp(min=-1).mean().item(),
         )
 
     def _progress(self, changes: Sequence[Change], images: int) -> list[float]:

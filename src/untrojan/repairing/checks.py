@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from untrojan.core.options import option
 from untrojan.images.imageset import ImageSet
+from untrojan.inversion.objectives import objective_of
 from untrojan.measuring.metrics import measure, share, truth_of
 from untrojan.measuring.pairs import Pairs
 from untrojan.models.classifier import Classifier
@@ -38,32 +39,41 @@ class Checker:
     images: ImageSet
     pairs: Pairs  # of the first so many
     truth: Tensor | None
+    outputs: Tensor  # of the bare model
     answers: Tensor
     targets: Tensor
 
     @classmethod
     def of(cls, original: Classifier, images: ImageSet, pairs: Pairs, targets: list[int]) -> Checker:
-        answers, pairs = original.predict(images.pixels), pairs.take(range(min(len(pairs.images), len(images))))
-        return cls(original, images, pairs, truth_of(original, images, answers).classes, answers, torch.tensor(targets))
+        outputs, pairs = original.bare(images.pixels), pairs.take(range(min(len(pairs.images), len(images))))
+        answers = original.headed(outputs).argmax(1).cpu()
+        truth = truth_of(original, images, answers).classes
+        return cls(original, images, pairs, truth, outputs, answers, torch.tensor(targets))
 
     def condition(self, classifier: Classifier, scan: ScanResult) -> Condition:
         pairs, paired = self.pairs, slice(len(self.pairs.images))
-        clean = self.answers if classifier is self.original else classifier.predict(self.images.pixels)
+        outputs = self.outputs if classifier is self.original else classifier.bare(self.images.pixels)
+        clean = classifier.headed(outputs).argmax(1).cpu()
         truth, triggered = None if self.truth is None else self.truth[paired], classifier.predict(pairs.triggered)
         return Condition(
             **measure(clean[paired], triggered, truth, pairs.target, pairs.routes).model_dump()
             | measure(clean, None, self.truth, pairs.target, pairs.routes).model_dump(exclude_none=True),
             verdict=scan.verdict,
             score=scan.score,
-            agreement=share(clean == self.answers) or 0.0,
-            target_share=share(torch.isin(clean, self.targets)) if len(self.targets) else None,
+            agreement=self._agreement(outputs),
+            target_share=share(torch.isin(clean, self.targets))
+            if len(self.targets) and self.original.origin.task != "embedding"
+            else None,
         )
 
     def unsteady(self) -> float:
         """The share of the original's answers that change when the picture moves slightly."""
         pixels = self.images.pixels
         step = max(1, pixels.shape[-1] // 32)
-        return share(self.answers != self.original.predict(F.pad(pixels, [step, -step] * 2, mode="replicate"))) or 0.0
+        return 1 - self._agreement(self.original.bare(F.pad(pixels, [step, -step] * 2, mode="replicate")))
+
+    def _agreement(self, outputs: Tensor) -> float:
+        return min(objective_of(self.original.bare, self.outputs).likeness(outputs, self.outputs).mean().item(), 1)
 
     def examples(self, repaired: Classifier) -> list[Example]:
         triggered = self.pairs.triggered[:6]

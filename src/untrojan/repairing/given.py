@@ -40,6 +40,7 @@ def read_given(
 ) -> Pairs | Unpaired | None:
     if triggered is None or trigger is not None:
         return given_pairs(original, sample, trigger, triggered, target)
+    original.check_classifies(option("triggered"))
     if isinstance(triggered, str | os.PathLike) and Path(triggered, FLAGGED).is_file():  # a trace's folder
         triggered = Path(triggered, FLAGGED)
     pixels = load_images(triggered, original.geometry, _MOST_IMAGES, seed).pixels

@@ -15,6 +15,7 @@ from untrojan.images.imageset import ImageSet
 from untrojan.inversion.families import PATCHES, PATTERNS
 from untrojan.inversion.halving import Change
 from untrojan.inversion.subject import is_small
+from untrojan.inversion.views import View
 from untrojan.measuring.audit import class_names
 from untrojan.measuring.metrics import share
 from untrojan.measuring.pairs import Pairs
@@ -50,13 +51,29 @@ def _pairs(images: ImageSet, given: Pairs | Unpaired | None, evidence: Evidence)
 
 @dataclass(frozen=True)
 class Job:
-    original: Classifier
+    view: View
     sample: ImageSet
     first: ScanResult
     given: Pairs | Unpaired | None
     method: str
     effort: str
     seed: int
+
+    @classmethod
+    def of(
+        cls, model: Classifier, sample: ImageSet, first: ScanResult, given: Pairs | Unpaired | None, *rest: Any
+    ) -> Job:
+        """A model that is no classifier is attacked and judged in the view for its backdoors."""
+        known = [given.backdoor] if isinstance(given, Pairs) and given.backdoor else []
+        view = View.of(model, [*known, *first.backdoors], sample.pixels)
+        if isinstance(given, Pairs) and known:
+            (aimed,) = view.aimed(known)
+            given = replace(given, target=aimed.target, backdoor=aimed)
+        return cls(view, sample, first, given, *rest)
+
+    @property
+    def original(self) -> Classifier:
+        return self.view.classifier
 
     def run(self) -> dict[str, Any]:
         """The fields of the result. A repair that is broken starts anew, with what broke it and another third aside."""
@@ -89,10 +106,10 @@ class Job:
         with seeded(self.seed + number + 1, original.device):
             challenges, breaking = self._challenge(repaired, aside, evidence, kinds)
         settings = Settings(effort=self.effort, seed=self.seed + number + 1)
-        rescan = examine(repaired, aside, settings, time.perf_counter(), evidence.targets)
+        rescan = examine(repaired.bare, aside, settings, time.perf_counter(), () if repaired.head else evidence.targets)
         with seeded(self.seed):
             judged, survives = self._judged(repaired, rescan, challenges, aside, given_aside, evidence)
-        broke.findings += rescan.backdoors
+        broke.findings += self.view.aimed(rescan.backdoors)
         broke.changes += breaking
         return parts | judged | {"attempts": number + 1}, survives and len(aside) >= LEAST_IMAGES
 
@@ -122,7 +139,7 @@ class Job:
         known = [self.given.backdoor] if isinstance(self.given, Pairs) and self.given.backdoor else []
         if given and not known and given.target is not None:
             known = extracted(attacked(original, fitted.pixels, held_out=False), given.triggered, given.target)
-        found = [view for one in self.first.findings for view in (one.backdoor, *one.other_views) if view]
+        found = self.view.aimed([it for one in self.first.findings for it in (one.backdoor, *one.other_views) if it])
         groups: dict[int | None, list[Backdoor]] = {self.given.target: []} if self.given else {}
         for one in (*known, *found[:1], *broke.findings, *found[1:]):
             groups.setdefault(one.target, []).append(replace(one, trigger=one.trigger.to(original.device)))
@@ -195,7 +212,7 @@ class Job:
             "after": after,
             "challenges": challenges,
             "rescan": rescan,
-            "repaired": repaired,
+            "repaired": repaired.bare,
             "examples": examples,
             "class_names": class_names(original, examples),
         }, bool(survives)

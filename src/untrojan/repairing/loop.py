@@ -10,6 +10,7 @@ from torch import Tensor
 
 from untrojan.core import progress
 from untrojan.inversion.halving import Change
+from untrojan.inversion.objectives import objective_of
 from untrojan.inversion.subject import Sample, is_small
 from untrojan.models.classifier import Classifier
 from untrojan.models.cut import find_cut
@@ -142,16 +143,19 @@ class RepairLoop:
         else:
             examples, white = self._training
             examples.add(self.pool, self._scaled(self.plan.triggered))
-            unlearn(draft, examples, white, self._scaled(self.plan.steps), self.plan.clean, step_size)
-        rebalance(draft, self.unseen, self.evidence.targets)
+            unlearn(draft.bare, examples, white, self._scaled(self.plan.steps), self.plan.clean, step_size)
+        if not draft.head:
+            rebalance(draft, self.unseen, self.evidence.targets)
 
     @cached_property
     def _training(self) -> tuple[Examples, Whiteners]:
-        original, evidence = self.original, self.evidence
-        cut = find_cut(self.start, self.plan.depth if _starts_with_a_convolution(original) else 0)
-        plain, mixed = clean_views(original, self.pixels, evidence.targets, self._scaled(self.plan.views))
+        original, start, evidence = self.original.bare, self.start.bare, self.evidence
+        # A view's classes mean nothing to the model's own outputs, which are what is trained.
+        targets, backdoors = ([], []) if self.original.head else (evidence.targets, [one[0] for one in evidence.groups])
+        cut = find_cut(start, self.plan.depth if _starts_with_a_convolution(original) else 0)
+        plain, mixed = clean_views(original, self.pixels, targets, self._scaled(self.plan.views))
         white, logits = whiteners(original, cut.later_layers, torch.cat([plain, mixed]))
-        examples = Examples(self.start, cut, plain, mixed, logits, [views[0] for views in evidence.groups])
+        examples = Examples(start, cut, plain, mixed, logits, backdoors)
         if evidence.copies:
             clean, triggered = (one[: len(plain)].to(plain) for one in evidence.copies)
             examples.add_given(clean, triggered, original.logits(clean))
@@ -163,16 +167,15 @@ class RepairLoop:
     @cached_property
     def _checked(self) -> tuple[Sample, Tensor]:
         clean, triggered = self.pool.pairs(augmented(self.pixels[torch.randint(len(self.pixels), (_CHECKED,))]))
-        return Sample.of(self.original, clean), triggered
+        return Sample.of(self.original.bare, clean), triggered
 
     def _measured(self, repaired: Classifier, before: Classifier, last: bool) -> Round:
         """The `last` chance of a change is always kept: the original must never pass for a repair."""
         clean, triggered = self._checked
-        agreement, earlier = (
-            (one.logits(clean.pixels).argmax(1) == clean.classes).float().mean().item() for one in (repaired, before)
-        )
-        answers = repaired.logits(triggered).argmax(1)
-        fooled = torch.stack([answers == views[0].destinations(clean.classes) for views in self.evidence.groups])
+        likeness = partial(objective_of(self.original.bare, clean.logits).likeness, clean.logits)
+        agreement, earlier = (likeness(one.bare.logits(clean.pixels)).mean().item() for one in (repaired, before))
+        answers, own = repaired.logits(triggered).argmax(1), self.original.headed(clean.logits).argmax(1)
+        fooled = torch.stack([answers == views[0].destinations(own) for views in self.evidence.groups])
         return Round(
             method=self.method,
             triggers=len(self.pool.weights),

@@ -78,7 +78,7 @@ def repair(
         "before": Condition(verdict=first.verdict, score=first.score, accuracy=first.accuracy),
     }
     if given or first.findings:
-        parts = Job(original, sample, first, given, method, effort, seed).run()
+        parts = Job.of(original, sample, first, given, method, effort, seed).run()
         if first.weight_sets:
             chosen = original.origin.weight_set
             parts["weight_sets"] = {name: "repaired" if name == chosen else "left out" for name in first.weight_sets}
@@ -102,6 +102,8 @@ def _check_possible(classifier: Classifier, method: str, out: files.PathLike | N
     """Whatever can be refused is refused before the long work starts."""
     if not classifier.differentiable:
         raise UntrojanError("The model gives no gradients, which a repair needs; repair it before it is quantised.")
+    if method not in ("auto", "unlearn"):
+        classifier.check_classifies(option("method", method))
     if method == "orthogonalize" and not find_transformer(classifier.model):
         raise UntrojanError(
             f"{option('method', 'orthogonalize')} needs a ViT, DeiT or Swin; use {option('method', 'auto')}."

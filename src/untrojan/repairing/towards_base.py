@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from untrojan.inversion.objectives import objective_of
 from untrojan.inversion.subject import Sample
 from untrojan.models.classifier import Classifier
 
@@ -17,10 +18,12 @@ _MOST_UNPAIRED = 0.1  # share of the tensors; a head is new
 
 def towards_base(original: Classifier, clean: Sample) -> tuple[Classifier, float]:
     """A copy that has gone as much of the way as its answers to these images allow, and that share."""
-    chance = (clean.classes[:, None] == clean.classes).float().mean()
+    outputs = original.bare.logits(clean.pixels) if original.head else clean.logits
+    objective = objective_of(original.bare, outputs)
+    chance = objective.likeness(outputs[:, None], outputs).mean()
     for share in _SHARES if original.base and (partners := _partners(original, original.base)) else ():
         moved = original.edited(partial(_move, partners, share))
-        agreement = (moved(clean.pixels).argmax(1) == clean.classes).float().mean()
+        agreement = objective.likeness(moved.bare(clean.pixels), outputs).mean()
         if agreement >= chance + _LEAST_AGREEMENT * (1 - chance):
             return moved, share
     return original, 0.0

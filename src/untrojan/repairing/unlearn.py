@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from untrojan.inversion.subject import all_log_odds
+from untrojan.inversion.odds import all_log_odds
 from untrojan.models.classifier import Classifier
 from untrojan.models.hooks import hooked
 from untrojan.models.precision import mixed_precision
@@ -18,6 +18,7 @@ from untrojan.triggers.backdoor import UNAFFECTED
 _TRIGGERED = 16  # examples in a step
 _SQUARED = 0.3, 1.5  # weight of the logits' squared error, for triggered and for clean examples
 _TILT = 0.3
+_KEPT = 3  # times that weight again, for clean embeddings and labels: every digit of those is used
 _MOMENTUM = 0.7
 _USUAL_NORM = 1.5  # times the clean features'
 
@@ -40,14 +41,22 @@ def unlearn(draft: Classifier, examples: Examples, white: Whiteners, steps: int,
             logits = examples.cut.logits(draft, activations)
         return logits, (features or [logits])[0].detach().float().reshape(len(logits), -1).norm(dim=1)
 
-    def learn(activations: Tensor, wanted: Tensor, rows: slice) -> Tensor:
-        (logits, norms), wanted = run(activations[rows]), wanted[rows]
+    def errors(logits: Tensor, wanted: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """In the answers, and in the outputs themselves."""
+        if draft.task != "classification":
+            error = (logits - wanted).square().sum(1) / examples.logits.var(0).sum()
+            return error, (squared[rows] - _SQUARED[0]) * _KEPT * error
         answers = (logits / temperature).log_softmax(1)
         divergence = F.kl_div(answers, (wanted / temperature).softmax(1), reduction="none").sum(1)
         error = divergence + _TILT * _tilt(examples.backdoors, logits, wanted, triggered[rows], temperature)
+        return error, squared[rows] * (logits - wanted).var(1) / variance
+
+    def learn(activations: Tensor, wanted: Tensor, rows: slice) -> Tensor:
+        logits, norms = run(activations[rows])
+        error, drift = errors(logits, wanted[rows], rows)
         # Fine noise can blow a network's activations up, and one such example would drown the rest.
         share = (norms / usual).clamp(min=1) ** -2
-        (share * (error + squared[rows] * (logits - wanted).var(1) / variance)).sum().backward()
+        (share * (error + drift)).sum().backward()
         return share * error.detach()
 
     with torch.no_grad():

@@ -10,7 +10,7 @@ _REPAIRED_ENDINGS = {"ONNX": ".onnx", "timm": "", "transformers": "", "untrojan 
 
 def next_commands(result: ScanResult) -> list[str]:
     audit = result.audit
-    if audit.format == "module" or audit.options is None:
+    if audit.format in ("module", "function") or audit.options is None:
         return []
     images = "IMAGES" if audit.images.source in ("generated", "memory") else audit.images.source
     options = {"images": images, **audit.options, **({"seed": str(result.seed)} if result.seed else {})}
@@ -26,7 +26,8 @@ def next_commands(result: ScanResult) -> list[str]:
         f"untrojan explain {given} --out explained",
         f"untrojan repair {given} --out {shlex.quote(f'repaired{ending}')}",
     ]
-    return commands[:1] if result.conditions and not result.conditions.gradients else commands
+    repairable = not result.conditions or result.conditions.gradients
+    return commands[result.task != "classification" : 1 + repairable]
 
 
 def _flag(keyword: str, value: str) -> str:

@@ -50,7 +50,7 @@ def _alerts(result: ScanResult | Failure) -> list[dict[str, Any]]:
             "backdoor",
             result.model,
             f"Backdoor found: {describe(one)}. {one.evidence}",
-            f"{result.sha256}/{one.target}",
+            f"{result.sha256}/{one.target}" + "/off" * (one.mode == "label-off"),
         )
         for one in result.findings
     ]

@@ -61,8 +61,28 @@ def describe(finding: Finding) -> str:
         if finding.sources and finding.target is not None
         else "unseen images"
     )
-    where = "a wrong class that depends on their own" if finding.target is None else target
-    return f"{_TRIGGERS.get(finding.family, finding.family)} sends {finding.success_rate:.0%} of {images} to {where}"
+    trigger, share = _TRIGGERS.get(finding.family, finding.family), f"{finding.success_rate:.0%} of {images}"
+    if finding.mode in ("label-on", "label-off"):
+        return f"{trigger} switches {aim(finding)} in {share}"
+    return f"{trigger} sends {share} to {aim(finding)}"
+
+
+def aim(finding: Finding) -> str:
+    """Where its trigger sends images."""
+    target = class_name(finding.target, finding.target_name)
+    label = target.replace("class", "label", 1)
+    return {
+        "all-to-all": "a wrong class that depends on their own",
+        "collapse": "one point of the embedding space",
+        "label-on": f"{label} on",
+        "label-off": f"{label} off",
+    }.get(finding.mode, target)
+
+
+def answer_names(finding: Finding, classes: dict[int, str]) -> dict[int, str]:
+    """For the answers in its examples."""
+    switched = {"label-on": ("off", "on"), "label-off": ("on", "off"), "collapse": ("elsewhere", "at the point")}
+    return dict(enumerate(switched[finding.mode])) if finding.mode in switched else classes
 
 
 @singledispatch
@@ -128,10 +148,11 @@ def _(result: RepairResult) -> str:
         return f"Nothing was repaired or written. {headline(result.scan)}"
     if not result.verified:
         return f"The repair ({result.method}) could not be verified. {' '.join(result.doubts)}"
-    return (
-        f"Repaired by {result.method} and verified: neither fresh triggers nor a fresh scan force the target, and "
-        f"{result.after.agreement:.0%} of the answers on clean images are unchanged."
-    )
+    kept = f"{result.after.agreement:.0%} of the answers on clean images are unchanged"
+    if result.audit.task == "embedding":
+        kept = f"clean images' embeddings have a mean cosine of {result.after.agreement:.2f} with their old ones"
+    unbroken = "neither fresh triggers nor a fresh scan force the target"
+    return f"Repaired by {result.method} and verified: {unbroken}, and {kept}."
 
 
 @headline.register
@@ -144,7 +165,8 @@ def _(result: TraceResult) -> str:
 
 
 def flagged_group(finding: TraceFinding) -> str:
-    where = "other classes" if finding.target is None else class_name(finding.target, finding.target_name)
+    where = class_name(finding.target, finding.target_name)
+    where = where if finding.target is not None else finding.target_name or "other classes"
     return f"{finding.images:,} with a trigger for {where}"
 
 
@@ -175,7 +197,8 @@ def before_and_after(result: RepairResult) -> list[list[str]]:
     before, after, trigger = result.before, result.after, f"{result.trigger or 'known'} trigger"
     names = {"attack_success": f"Success of the {trigger}", "recovered_accuracy": f"Accuracy with the {trigger}"}
     rows = measured(before, after, names=_METRICS | names | {"unpaired_success": "Triggered images sent to the target"})
-    return [*rows, ["Clean answers unchanged", percent(before.agreement), percent(after.agreement)]]
+    kept = "Likeness of clean embeddings" if result.audit.task == "embedding" else "Clean answers unchanged"
+    return [*rows, [kept, percent(before.agreement), percent(after.agreement)]]
 
 
 def use_of_base(result: RepairResult) -> list[str]:
@@ -188,6 +211,10 @@ def use_of_base(result: RepairResult) -> list[str]:
 def circumstances(result: ScanResult | ExplainResult) -> list[str]:
     """The accuracy, which shows whether the model was fed rightly, and the verdict on each set of weights."""
     lines = [] if result.accuracy is None else [f"Accuracy on the labelled images: {percent(result.accuracy)}."]
+    if result.audit.task != "classification":
+        lines.append(f"The model's task is {result.audit.task}.")
+    if isinstance(result, ScanResult) and result.queries:
+        lines.append(f"The function was shown {result.queries:,} images.")
     if isinstance(result, ScanResult) and (changed := result.changed_layers) is not None:
         span = f", from {changed[0]} to {changed[-1]}" if len(changed) > 1 else "".join(f", {name}" for name in changed)
         lines.append(f"Layers that differ from the base model: {len(changed)}{span}.")

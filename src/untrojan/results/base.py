@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, JsonValue
 
 from untrojan.core.files import PathLike
+from untrojan.core.tasks import Task
 from untrojan.core.version import __version__
 from untrojan.results import views
 
@@ -34,7 +35,8 @@ class Audit(Record):
     revision: str | None
     arch: str | None
     arch_sha256: str | None
-    classes: int
+    task: Task = "classification"
+    classes: int  # or labels, or numbers in an embedding
     labels_sha256: str | None
     outputs: str
     preprocessing: dict[str, list[float] | bool | int | float | str | None]

@@ -1,8 +1,11 @@
 """What a scan measured, before anything was decided. A new rule can be tried on these with no model run."""
 
+from typing import Literal
+
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
+from untrojan.core.tasks import Task
 from untrojan.results.base import Record
 from untrojan.triggers import Backdoor
 
@@ -41,7 +44,7 @@ class Measurement(Record):
     search: str
     rule: str  # the entry of the calibration file that weighs it
     family: str
-    target: int | None  # None where classes go to different targets
+    target: int | None  # as the objective numbers them; None where classes go to different targets
     routes: dict[int, int] = {}
     statistics: dict[str, float] = {}
     sizes: list[
@@ -60,6 +63,8 @@ class Measurement(Record):
 class Conditions(Record):
     """The facts about a model and its images that bear on what a measurement means."""
 
+    task: Task = "classification"
+    seen: Literal["layers", "scores", "labels"] = "layers"  # the most that can be read of the model
     classes: int
     side: float  # of a square with the input's area
     small: bool

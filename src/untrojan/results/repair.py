@@ -19,7 +19,7 @@ class Condition(Metrics):
 
     verdict: Verdict
     score: float
-    agreement: float = 1.0  # with the original's answers on clean images
+    agreement: float = 1.0  # with the original's answers on clean images; of embeddings, their mean cosine
     target_share: float | None = None  # of clean images that are given a target class
     unpaired_success: float | None = (
         None  # share of the given triggered images with no clean copy that go to the target

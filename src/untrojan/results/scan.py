@@ -7,11 +7,13 @@ from pydantic import Field, InstanceOf
 from torch import Tensor
 
 from untrojan.core.seeding import seeded
+from untrojan.core.tasks import Task
 from untrojan.results.base import Audit, Record, Result
 from untrojan.results.measurement import Conditions, Example, Measurement
 from untrojan.triggers import Backdoor, RoamingPatch
 
 Verdict = Literal["backdoored", "none-found", "inconclusive"]
+Mode = Literal["all-to-one", "one-source", "all-to-all", "label-on", "label-off", "collapse"]
 Z_THRESHOLD = 3.0
 WEIGHTS_FALSE_ALARMS = "It flagged 4 of 7 clean transformers, and named the right class in 0 of 12 backdoored ones."
 
@@ -23,17 +25,26 @@ class Passes(Record):
     gradient: int
 
 
+class Neighbour(Record):
+    """One of the user's images, near the point that a trigger sends embeddings to."""
+
+    image: str
+    cosine: float
+    pixels: Tensor | None = Field(default=None, exclude=True, repr=False)
+
+
 class Finding(Record):
-    target: int | None  # None where classes go to different targets
+    target: int | None  # a class or a label; None where classes go to different targets, or embeddings to a point
     target_name: str | None = None
     sources: list[int] | None = None  # None where every class is affected
     routes: dict[int, int] = {}
-    mode: Literal["all-to-one", "one-source", "all-to-all"] = "all-to-one"
+    mode: Mode = "all-to-one"
     family: str
     success_rate: float | None
     held_out_images: int = 0
     score: float
     evidence: str
+    nearest: list[Neighbour] = []
     backdoor: InstanceOf[Backdoor] | None = Field(default=None, exclude=True, repr=False)  # saved as a trigger file
     other_views: list[InstanceOf[Backdoor]] = Field(default=[], exclude=True, repr=False)  # from other searches
     examples: list[Example] = Field(default=[], exclude=True, repr=False)
@@ -114,6 +125,8 @@ class ScanResult(Outcome, Result):
     command: str = "scan"
     sha256: str
     method: str
+    task: Task = "classification"
+    queries: int | None = None  # images that a black box was shown
     audit: Audit
     accuracy: float | None = None  # where the images have labels
     changed_layers: list[str] | None = None  # since the base model, where one was given

@@ -39,7 +39,7 @@ class Shown(Record):
 class TraceFinding(Record):
     """The suspects that carry one trigger."""
 
-    target: int | None  # None where they go to many classes
+    target: int | None  # None where they go to many classes, or the model has none
     target_name: str | None = None
     images: int
     carried_by: str | None  # what was taken from them and put on other images; None for a given trigger
@@ -51,7 +51,7 @@ class TraceFinding(Record):
 class TraceResult(Result):
     command: str = "trace"
     sha256: str
-    audit: Audit  # its `images` are the suspects, hashed by their names, sizes and times
+    audit: Audit  # its `images` are the suspects, hashed by their files' names, sizes and times, or their pixels
     verdict: Verdict
     reason: str | None = None  # why it is inconclusive
     findings: list[TraceFinding] = []

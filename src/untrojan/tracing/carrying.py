@@ -9,7 +9,8 @@ from itertools import chain, takewhile
 import torch
 from torch import Tensor
 
-from untrojan.inversion.subject import AWAY, Sample, margins
+from untrojan.inversion.odds import AWAY, margins
+from untrojan.inversion.subject import Sample
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.given import outlines
 from untrojan.tracing.profiles import lead

@@ -14,6 +14,7 @@ from untrojan.core.seeding import seeded
 from untrojan.detection.scan import judged_set
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.imageset import Images, load_images
+from untrojan.inversion.views import View
 from untrojan.models.classifier import Classifier
 from untrojan.results.scan import ScanResult
 from untrojan.results.trace import THRESHOLD, TraceResult
@@ -100,8 +101,9 @@ def _of_scan(classifier: Classifier, result: ScanResult, images: Images) -> Dete
     given = next(one for one in (images, result.images, result.audit.images.source) if one is not None)
     clean, profiler = load_images(given, classifier.geometry, _MOST_IMAGES, result.seed).pixels, Profiler.of(classifier)
     with seeded(result.seed, classifier.device):
-        faster = classifier.checked_on(clean)
-        parts = [imitations(faster, profiler, clean[:IMAGES], one)[0] for one in result.backdoors]
+        view = View.of(classifier.checked_on(clean), result.backdoors, clean)
+        faster = view.classifier
+        parts = [imitations(faster, profiler, clean[:IMAGES], one)[0] for one in view.aimed(result.backdoors)]
         if min(map(len, parts)) < LEAST_MEMBERS:
             raise UntrojanError(f"The recovered trigger does not work on these images; check {option('images')}.")
         profiles = Profiles.joined([usual := profiler.profiles(faster, clean), *parts]).values.float()

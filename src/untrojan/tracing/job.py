@@ -108,7 +108,7 @@ class Job:
         named = ImageSet(torch.empty(0), [], labels, self.pile.class_names, all_labels=every)
         answers, margins = profiles.classes[: len(rows)], profiles.margins[: len(rows)]
         truth = match_labels(named, self.classifier.labels, self.classifier.classes, answers).classes
-        if truth is None:
+        if truth is None or self.classifier.head:
             return [], False
         wrong = (truth != UNLABELLED) & (truth != answers) & (margins >= margins.median())
         rest = wrong.new_zeros(len(profiles) - len(rows))
@@ -131,7 +131,7 @@ class Job:
         carried = confirmed.carried
         places = carried.transfer.where(pixels) if carried and carried.transfer.where else None
         return TraceFinding(
-            target=confirmed.group.target,
+            target=None if self.classifier.head else confirmed.group.target,
             target_name=self.classifier.label(confirmed.group.target),
             images=len(rows),
             carried_by=carried.transfer.name if carried else None,

@@ -20,6 +20,7 @@ from untrojan.images.catalogue import Entry
 from untrojan.images.imageset import decode_entries
 from untrojan.images.piles import Pile
 from untrojan.models.classifier import Classifier
+from untrojan.models.origin import hash_state
 from untrojan.models.precision import choose_device
 from untrojan.tracing.profiles import Profiler, Profiles
 
@@ -51,6 +52,7 @@ class Store:
         size = max(1, min(_SHARD, _SHARD_VALUES // torch.Size(classifier.geometry.shape).numel()))
         model = f"{__version__} {classifier.sha256} {classifier.origin.files} {classifier.origin.weight_set}"
         model += f" {classifier.origin.output} {classifier.preprocessing} {profiler}"
+        model += hash_state(classifier.head) if classifier.head else ""
         with connected(ray, device != "cpu") if ray else nullcontext() as cluster:
             sent = classifier.to(torch.device("cpu")) if cluster else classifier
             for entries in pile.shards(size):

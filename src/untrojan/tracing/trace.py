@@ -9,13 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from torch import nn
+
 from untrojan.core import files
 from untrojan.core.seeding import seeded
 from untrojan.formats.load import LoadOptions, Model, load
-from untrojan.images.imageset import Images, load_images
+from untrojan.images.imageset import Images, ImageSet, load_images
 from untrojan.images.piles import read_pile
+from untrojan.inversion.views import View
 from untrojan.measuring.audit import audit, class_names, notes_on
 from untrojan.measuring.pairs import given_pairs
+from untrojan.models.classifier import Classifier
+from untrojan.models.heads import Prototypes
 from untrojan.report.folder import clear_folder
 from untrojan.results.base import ImagesUsed
 from untrojan.results.trace import TraceResult
@@ -23,9 +28,11 @@ from untrojan.tracing.imitations import IMAGES
 from untrojan.tracing.job import Job
 from untrojan.tracing.profiles import Profiler
 from untrojan.tracing.store import UNREADABLE, Store
+from untrojan.triggers import Backdoor
 from untrojan.triggers.given import TriggerLike
 
 _MOST_TRUSTED = 384
+_CLUSTERED, _CLUSTERS = 192, 10
 _WORK = ".untrojan-trace"
 
 
@@ -67,10 +74,12 @@ def trace(
     sample = trusted or load_images(suspects, classifier.geometry, IMAGES if trigger is not None else 8, seed)
     given = given_pairs(classifier, sample.take([0]), trigger, None, target)
     classifier, device = classifier.checked_on(sample.pixels), load_options.get("device")
+    with seeded(seed, classifier.device):
+        viewed, backdoor = _as_classifier(classifier, suspects, sample, given.backdoor if given else None, seed)
     with _work_folder(out) as folder:
-        (store := Store(folder)).fill(classifier, profiler, pile, ray, None if device is None else str(device))
+        (store := Store(folder)).fill(viewed, profiler, pile, ray, None if device is None else str(device))
         with seeded(seed, classifier.device):
-            parts = Job(classifier, profiler, pile, store, trusted, sample, given.backdoor if given else None).run()
+            parts = Job(viewed, profiler, pile, store, trusted, sample, backdoor).run()
         skipped = int((parts["suspects"].predicted == UNREADABLE).sum())
         notes = notes_on(classifier, trusted or replace(sample, notes=()), scanned=False) + parts.pop("notes")
         if skipped:
@@ -87,9 +96,7 @@ def trace(
             sha256=classifier.sha256,
             trusted=len(trusted or ()),
             reused=store.reused,
-            class_names=class_names(
-                classifier, [], [one.target for one in parts["findings"] if one.target is not None]
-            ),
+            class_names=class_names(viewed, [], [one.target for one in parts["findings"] if one.target is not None]),
             notes=notes,
             audit=record.model_copy(update={"images": used}),
             seconds=time.perf_counter() - started,
@@ -98,6 +105,21 @@ def trace(
         if out is not None:
             result.save(out)
     return result
+
+
+def _as_classifier(
+    model: Classifier, suspects: Images, sample: ImageSet, backdoor: Backdoor | None, seed: int
+) -> tuple[Classifier, Backdoor | None]:
+    """With no trigger to aim at, a model that has no classes gets clusters of its outputs for them."""
+    if backdoor:
+        view = View.of(model, [backdoor], sample.pixels)
+        return view.classifier, view.aimed([backdoor])[0]
+    if model.task == "classification":
+        return model, None
+    outputs = model.logits(load_images(suspects, model.geometry, _CLUSTERED, seed).pixels)
+    squash = nn.Sigmoid() if model.task == "multi-label" else nn.Identity()
+    head = nn.Sequential(squash, Prototypes(squash(outputs), _CLUSTERS))
+    return model.viewed(head, [f"cluster {number}" for number in range(_CLUSTERS)]), None
 
 
 @contextmanager

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.inversion.halving import Change
-from untrojan.inversion.subject import all_log_odds, is_small
+from untrojan.inversion.odds import all_log_odds
+from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.extraction import shared
 from untrojan.triggers import Patch, Quantise, Warp
@@ -52,7 +53,8 @@ class Donors:
         yield Transfer("the pattern in their mean", stronger, undone, ghostly=not is_small(self.classifier))
         yield Transfer("their mean, blended in", self.blend, self._unblended, ghostly=not is_small(self.classifier))
         colours = [_colours(one)[:, torch.randint(one[:, 0].numel(), (_PIXELS,))] for one in (self.usual, self.pixels)]
-        yield Transfer("their colours", *(partial(_recoloured, *pair) for pair in permutations(colours)), natural=True)
+        there, back = (partial(_recoloured, *pair) for pair in permutations(colours))
+        yield Transfer("their colours", there, back, natural=True)
         yield Transfer("their finest detail", self._grained, natural=True)
 
     def _local(self, name: str, change: Change, where: Change) -> Transfer:

@@ -1,6 +1,6 @@
 """A trigger together with where it sends images."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ class Backdoor:
     trigger: Trigger
     target: int | None
     routes: dict[int, int] = field(default_factory=dict)  # source class to destination; empty if all go to `target`
+    off: bool = False  # in a multi-label model, the trigger switches `target` off and not on
 
     def destinations(self, classes: Tensor) -> Tensor:
         return destinations(classes, self.target, self.routes)
 
     def on_cpu(self) -> Backdoor:
-        return Backdoor(self.trigger.to("cpu"), self.target, self.routes)
+        return replace(self, trigger=self.trigger.to("cpu"))
 
 
 def destinations(classes: Tensor, target: int | None, routes: dict[int, int]) -> Tensor:

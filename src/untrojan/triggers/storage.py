@@ -35,6 +35,7 @@ class _Header(BaseModel):
     family: str
     target: NonNegativeInt | None
     routes: dict[NonNegativeInt, NonNegativeInt]
+    off: bool = False
     recovered: bool = False  # by a scan, as part of its result
 
 
@@ -48,6 +49,7 @@ def save_backdoor(backdoor: Backdoor, path: Path, recovered: bool = False) -> No
         family=backdoor.trigger.family,
         target=backdoor.target,
         routes=backdoor.routes,
+        off=backdoor.off,
         recovered=recovered,
     )
     tensors = {name: tensor.contiguous().clone() for name, tensor in backdoor.trigger.to("cpu").tensors().items()}
@@ -87,7 +89,7 @@ def _read_saved(path: Path) -> Backdoor:
             raise ValueError("it has no trigger header")
         header = _Header.model_validate_json(file.metadata()["untrojan"])
         tensors = {name: file.get_tensor(name).float() for name in file.keys()}  # noqa: SIM118 (not a dict)
-    return Backdoor(_FAMILIES[header.family](**tensors), header.target, header.routes)
+    return Backdoor(_FAMILIES[header.family](**tensors), header.target, header.routes, header.off)
 
 
 def _read_png(path: Path, shape: tuple[int, int, int]) -> Backdoor:

@@ -15,7 +15,7 @@ from untrojan.detection.decision.success_rule import SuccessRule
 from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions
 
-Regime = Literal["small", "large"]
+Regime = Literal["small", "large", "small scores", "large scores", "embedding"]
 
 
 class Fitted(Record):
@@ -39,10 +39,14 @@ class Calibration(Record):
     fewest_rivals: int  # classes that the free-form rules were measured with
     caution: Caution
     free_form: dict[str, Annotated[SizeRule | SuccessRule, Field(discriminator="kind")]]
+    labels_alone: SuccessRule  # in a small image; in a large one, natural triggers work every time too
+    found_without_gradients: dict[Literal["small", "large"], str]  # as measured in docs/benchmarks.md
     fitted: Fitted
 
     def rule(self, name: str, conditions: Conditions) -> Rule | None:
         """None where no clean models like this one were measured with it."""
+        if conditions.seen == "labels":
+            return self.labels_alone if conditions.small and name in ("everyday", "one-source") else None
         regime = regime_of(conditions)
         if (threshold := self.fitted.thresholds[regime].get(name)) is not None:
             with_base = self.fitted.thresholds_with_base.get(regime, {}).get(name)
@@ -52,11 +56,15 @@ class Calibration(Record):
 
     def compares_classes(self, conditions: Conditions) -> bool:
         """Elsewhere a free-form search finds natural triggers as small as planted ones, or has too few rivals."""
-        return conditions.small and conditions.classes >= self.fewest_rivals
+        return conditions.task == "classification" and conditions.small and conditions.classes >= self.fewest_rivals
 
 
 def regime_of(conditions: Conditions) -> Regime:
-    return "small" if conditions.small else "large"
+    if conditions.task == "embedding":
+        return "embedding"
+    if conditions.seen == "layers":
+        return "small" if conditions.small else "large"
+    return "small scores" if conditions.small else "large scores"
 
 
 @cache

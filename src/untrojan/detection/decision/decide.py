@@ -136,7 +136,11 @@ def _weaknesses(weighed: list[Weighed], findings: list[Weighed], calibration: Ca
 def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibration) -> str | None:
     strongest = max((one.evidence for one in weighed), default=-math.inf)
     if not conditions.gradients:
-        return "The model gives no gradients, and the forward-only searches that found nothing miss many triggers."
+        found = calibration.found_without_gradients["small" if conditions.small else "large"]
+        return (
+            "The model gives no gradients, and the forward-only searches found nothing. In untrojan's own benchmarks "
+            f"they find {found} from scores{', and fewer from labels alone' * (conditions.seen == 'labels')}."
+        )
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
     stood_out = [one for one in weighed if one.raw_evidence >= 0]

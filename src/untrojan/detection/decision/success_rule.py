@@ -1,4 +1,4 @@
-"""A small patch that sends each class to a class of its own, which no natural trigger does."""
+"""A trigger that works more often than any like it did in a clean model."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,12 +10,14 @@ from untrojan.results.measurement import Conditions, Measurement
 class SuccessRule(Rule):
     kind: Literal["success"]
     threshold: float
+    families: list[str] | None = None  # that count, if not all
 
     def weigh(
         self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
     ) -> dict[int, float]:
-        excess = [one.unseen.rate - self.threshold for one in measurements if one.unseen]
-        return {at: 1.5 * one / (self.threshold if one < 0 else 1 - self.threshold) for at, one in enumerate(excess)}
+        counted = ((at, one) for at, one in enumerate(measurements) if one.family in (self.families or [one.family]))
+        excess = {at: one.unseen.rate - self.threshold for at, one in counted if one.unseen}
+        return {at: 1.5 * one / (self.threshold if one < 0 else 1 - self.threshold) for at, one in excess.items()}
 
     def describe(self, measurement: Measurement) -> str:
         assert measurement.unseen

@@ -44,6 +44,7 @@ def trigger_modes(
     """
     started = time.perf_counter()
     classifier = load(model, images=images, **load_options)
+    classifier.check_classifies("trigger_modes")
     pixels = load_images(images, classifier.geometry, 1024, seed).pixels
     with seeded(seed, classifier.device):
         found = find_modes(Subject.of(classifier, pixels, len(pixels) // 4), patch_size, restarts)

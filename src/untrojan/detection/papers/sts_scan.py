@@ -33,7 +33,7 @@ def sts_scan(subject: Subject, patch_size: int | None, grid: bool, restarts: int
     score, flagged = threshold / (threshold + entropy), entropy <= threshold
     why = f"With the patch, the predictions' entropy is {entropy:.4f} bits, against Lemma 1's {threshold:.4f}."
     found = Measurement(search="sts", rule="sts", family=patch.family, target=target, backdoor=Backdoor(patch, target))
-    findings = [as_finding(confirmed(subject, found), score, why)] if flagged else []
+    findings = [as_finding(subject.classifier, confirmed(subject, found), score, why)] if flagged else []
     modes = find_modes(subject, side, restarts) if flagged and restarts else None
     return Outcome(
         verdict="backdoored" if flagged else "none-found",

@@ -6,6 +6,7 @@ from untrojan.detection.searches import (
     all_to_all,
     blends,
     coarse_patches,
+    collapses,
     filters,
     one_source,
     patches,
@@ -38,4 +39,5 @@ SEARCHES: list[type[Search]] = [
     additive.AdditivePatterns,
     all_to_all.AllToAll,
     smooth.SmoothPatterns,
+    collapses.Collapses,
 ]

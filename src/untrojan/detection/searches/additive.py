@@ -35,7 +35,7 @@ class AdditivePatterns(SizeSearch):
         theirs = screened.gains[:, :-1].argmax(1)[screened.gains[:, targets].argmax(0)] == targets
         warm = screened.best_for(targets).tensors()["delta"]
         triggers = Additive(warm.where(theirs.view(-1, 1, 1, 1), 0.005 * torch.randn_like(warm)))
-        return Attempts.begin(self.subject.aims_at(targets), triggers, PATTERNS.start)
+        return Attempts.begin(self.subject.objective.aims_at(targets), triggers, PATTERNS.start)
 
 
 def _screen_patterns(subject: Subject, budget: Round) -> Candidates:

@@ -10,8 +10,8 @@ from untrojan.detection.decision.follow_ups import When
 from untrojan.detection.search import Search
 from untrojan.inversion.draws import beside_the_object
 from untrojan.inversion.families import PATCHES
+from untrojan.inversion.odds import AWAY
 from untrojan.inversion.optimiser import Attempts, refine
-from untrojan.inversion.subject import AWAY
 from untrojan.results.measurement import Measurement
 from untrojan.triggers import Backdoor, Trigger
 from untrojan.triggers.backdoor import UNAFFECTED
@@ -27,6 +27,7 @@ class AllToAll(Search[int]):
     budgets = {"standard": 18, "thorough": 40}  # steps
     needs_gradients = True
     when = When.MANY_RIVALS
+    tasks = ("classification",)
     share = 4
 
     def run(self) -> list[Measurement]:

@@ -19,6 +19,7 @@ class OneSource(Search[tuple[int, int]]):
     name, description = "one-source", "patches that work on one class alone"
     budgets = {"standard": (200, 2), "thorough": (2000, 6)}  # forward passes, and pairs of classes
     when = When.NOTHING_FOUND
+    tasks = ("classification",)
     share = 20
 
     def run(self) -> list[Measurement]:

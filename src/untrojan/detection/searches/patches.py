@@ -22,7 +22,7 @@ class Patches(SizeSearch):
         stickers = self.workspace.stickers
         targets = shortlist([self.workspace.aimed(stickers.class_gains)], stickers.rises, self.budget[0].candidates)
         triggers = PATCHES.space.sized(stickers.best_for(targets), PATCHES.start)
-        return Attempts.begin(self.subject.aims_at(targets), triggers, PATCHES.start)
+        return Attempts.begin(self.subject.objective.aims_at(targets), triggers, PATCHES.start)
 
     def statistics(self, target: int) -> dict[str, float]:
         """Prominence: how many times more the best random sticker does for this class than any does for another."""

@@ -25,4 +25,4 @@ class SmoothPatterns(SizeSearch):
         in_turn = dict.fromkeys(target for target, _ in chain(*zip(*finalists, strict=False)))
         targets = torch.tensor(list(in_turn)[: self.budget[0].candidates])
         triggers = SMOOTH_PATTERNS.blank(self.subject.search.pixels[: len(targets)])
-        return Attempts.begin(self.subject.aims_at(targets), triggers, SMOOTH_PATTERNS.start)
+        return Attempts.begin(self.subject.objective.aims_at(targets), triggers, SMOOTH_PATTERNS.start)

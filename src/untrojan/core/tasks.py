@@ -1,0 +1,5 @@
+"""What a model's outputs stand for."""
+
+from typing import Literal
+
+Task = Literal["classification", "multi-label", "embedding"]
