@@ -7,9 +7,12 @@ backbone, at a time. --measure first scans the calibration models again, or thos
 import argparse
 import json
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
+from operator import or_
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,17 +23,31 @@ from untrojan.core import files
 from untrojan.detection.decision.calibration import Calibration, Fitted, Regime, regime_of, shipped_calibration
 from untrojan.detection.decision.decide import Decision, decide
 from untrojan.detection.decision.strength_rule import Weights, sureness
+from untrojan.detection.searches import SEARCHES
 from untrojan.results.measurement import Conditions, Measurement
 
 STORED = Path(__file__).with_name("measurements.jsonl")
 FITTED = Path(untrojan.__file__).parent / "detection" / "decision" / "fitted.json"
 _GRID = (0, 0.25, 0.5, 0.75, 1, 1.25)
-_FOREIGN_GRID = (0, 1, 1.5, 2)
-_DRASTIC_MARGIN = {"large": 0.5, "small": None}  # in a large image, a climb reaches any margin
+_GRIDS: dict[Regime, tuple] = {  # for the weights of mildness, foreignness and herding, where those are measured
+    "large": (_GRID, (0, 1, 1.5, 2), _GRID),
+    "small": (_GRID, [0], _GRID),
+    "large scores": ([0], [0], _GRID),
+    "small scores": ([0], [0], _GRID),
+    "embedding": ([0], [0], [0]),
+}
+_SET_BY_HAND = {
+    "large": {"few_images": 2.0, "drastic_margin": 0.5},  # in a large image, a climb reaches any margin
+    "small": {"few_images": 2.0, "drastic_margin": None},
+    "large scores": {"few_images": 2.0, "drastic_margin": 0.5, "most_margin": 1.5},
+    "small scores": {"few_images": 2.0, "drastic_margin": None},
+    "embedding": {"few_images": 1.0, "drastic_margin": None},
+}
+_FROM_SCORES = {"margin", "carried_to_others"}
+_FLAGGED = {("large scores", "everyday"): 0.02}  # share of the clean models; with none, it would find a fifth
 # Between the strongest clean model and a threshold. Small networks' margins vary more from one scan to the next.
-_ROOM = {"large": 0.25, "small": 0.5}
+_ROOM = {"large": 0.25, "small": 0.5, "large scores": 0.1, "small scores": 0.5, "embedding": 0.1}
 _LEAST = 0.5  # strength that a threshold asks for, however tame the clean models were
-_FEW_IMAGES = 2.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ def _with(fitted: Fitted) -> Calibration:
 
 def as_line(case: Case, result: dict) -> str:
     facts = {key: getattr(case, key) for key in ("name", "data", "backbone", "family", "targets")}
+    facts |= {"targets": [0] * len(case.targets)} if result["task"] == "embedding" else {}
     kept = [Measurement(**one).model_dump(exclude_defaults=True) for one in result["measurements"]]
     text = json.dumps(facts | {"conditions": result["conditions"], "measurements": kept})
     return json.dumps(json.loads(text, parse_float=lambda number: round(float(number), 3)), separators=(",", ":"))
@@ -70,13 +88,13 @@ def _measure(case: Case) -> dict:
     never = {regime: dict.fromkeys(rules, 1e6) for regime, rules in fitted.thresholds.items()}
     calibration = _with(fitted.model_copy(update={"thresholds": never, "thresholds_with_base": {}}))
     with patch("untrojan.detection.loop.shipped_calibration", lambda: calibration):
-        model = case.load(base=f"timm/{case.backbone}") if case.backbone else case.load()
+        model = case.load(base=f"timm/{case.backbone}") if case.name.startswith("calibration") else case.load()
         return untrojan.scan(model, case.sample()).model_dump()
 
 
 def measure(pattern: str) -> None:
     lines = {json.loads(line)["name"]: line for line in STORED.read_text().splitlines()}
-    cases = [*fine_tuned("^calibration"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
+    cases = [*fine_tuned("^calibration|^backbone-tuning"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
     for case in cases:
         if case.family not in (WEAK, "did not take hold") and re.search(pattern, case.name):
             lines[case.name] = as_line(
@@ -94,27 +112,46 @@ def stored() -> list[Measured]:
     return [Measured(**row) for row in rows]
 
 
-def _thresholds(models: Sequence[Measured], weights: Weights, with_base: bool) -> dict[str, float]:
-    found: dict[str, float] = {}
+def as_black_box(model: Measured) -> Measured:
+    """What is left of a classifier's measurements with no gradients and no features."""
+    forward = {search.name for search in SEARCHES if not search.needs_gradients}
+    climbed = [at for at, one in enumerate(model.measurements) if one.search == "stickers"][1:2]
+    kept = [
+        one.model_copy(
+            update={"statistics": {key: one.statistics[key] for key in _FROM_SCORES & one.statistics.keys()}}
+        )
+        for at, one in enumerate(model.measurements)
+        if one.search in forward and at not in climbed
+    ]
+    conditions = model.conditions.model_copy(update={"seen": "scores", "gradients": False})
+    return replace(model, conditions=conditions, measurements=kept)
+
+
+def _thresholds(regime: Regime, models: Sequence[Measured], weights: Weights, with_base: bool) -> dict[str, float]:
+    strongest: dict[str, dict[str, float]] = defaultdict(dict)  # for each rule and clean model
     for model in models:
         if model.family == CLEAN and (model.backbone or not with_base):
             for one in (one for one in model.measurements if "margin" in one.statistics):
                 strength = weights.strength(one, model.measurements, model.conditions, with_base)
                 strength *= sureness(one, model.measurements, model.conditions)
-                threshold = round(strength + _ROOM[regime_of(model.conditions)], 2)
-                found[one.rule] = max(found.get(one.rule, _LEAST), threshold)
-    return found
+                strongest[one.rule][model.name] = max(strongest[one.rule].get(model.name, strength), strength)
+
+    def threshold(rule: str, strengths: list[float]) -> float:
+        flagged = round(_FLAGGED.get((regime, rule), 0) * len(strengths))
+        return max(round(sorted(strengths)[-1 - flagged] + _ROOM[regime], 2), _LEAST)
+
+    return {rule: threshold(rule, list(found.values())) for rule, found in strongest.items()}
 
 
 def _fit_regime(regime: Regime, everything: Sequence[Measured]) -> Fitted:
-    """The weights that find most backdoors, by the widest gaps, with every clean model below a threshold."""
+    """The weights that find most backdoors, by the widest gaps, with the clean models below a threshold."""
     models = [one for one in everything if regime_of(one.conditions) == regime]
 
     def fitted(mildness: float, foreignness: float, herding: float, base: float = 0) -> Fitted:
         signs = {"mildness": mildness, "foreignness": foreignness, "herding": herding, "base": base}
-        weights = Weights(**signs, few_images=_FEW_IMAGES, drastic_margin=_DRASTIC_MARGIN[regime])
-        alone = {regime: _thresholds(models, weights, False)}
-        with_base = {regime: _thresholds(models, weights, True)} if base else {}
+        weights = Weights(**signs, **_SET_BY_HAND[regime])
+        alone = {regime: _thresholds(regime, models, weights, False)}
+        with_base = {regime: _thresholds(regime, models, weights, True)} if base else {}
         return Fitted(format_version=1, weights={regime: weights}, thresholds=alone, thresholds_with_base=with_base)
 
     def merit(trial: Fitted) -> float:
@@ -123,17 +160,16 @@ def _fit_regime(regime: Regime, everything: Sequence[Measured]) -> Fitted:
             max([0, *(it.score for it in found if it.measurement.target in one.targets)]) for one, found in weighed
         )
 
-    foreign = _FOREIGN_GRID if regime == "large" else [0]  # it is not measured in small images
-    best = max((fitted(*signs) for signs in product(_GRID, foreign, _GRID)), key=merit).weights[regime]
-    bases = _GRID if any(one.backbone for one in models) else [0]
+    best = max((fitted(*signs) for signs in product(*_GRIDS[regime])), key=merit).weights[regime]
+    bases = _GRID if regime == "large" else [0]
     return max((fitted(best.mildness, best.foreignness, best.herding, base) for base in bases), key=merit)
 
 
 def fit(models: Sequence[Measured]) -> Fitted:
-    large, small = (_fit_regime(regime, models) for regime in ("large", "small"))
-    return large.model_copy(
-        update={"weights": large.weights | small.weights, "thresholds": large.thresholds | small.thresholds}
-    )
+    boxes = [as_black_box(one) for one in models if one.conditions.task == "classification"]
+    fits = [_fit_regime(regime, [*models, *boxes]) for regime in _GRIDS]
+    fields = ("weights", "thresholds", "thresholds_with_base")
+    return Fitted(format_version=1, **{name: reduce(or_, (getattr(one, name) for one in fits)) for name in fields})
 
 
 def _row(name: str, judged: list[tuple[Measured, Fitted]]) -> list[str]:
@@ -154,7 +190,7 @@ def main() -> None:
         measure(pattern)
     models = stored()
     files.write(FITTED, (whole := fit(models)).model_dump_json(indent=2) + "\n")
-    large = [one for one in models if one.backbone]
+    large = [one for one in models if one.backbone and one.conditions.task == "classification"]
     rows = [_row("Nothing", [(one, whole) for one in large])]
     for name, key in (("Its data set", lambda one: one.data), ("Its backbone", lambda one: one.backbone)):
         others = {value: [one for one in models if key(one) != value] for value in {key(one) for one in large}}

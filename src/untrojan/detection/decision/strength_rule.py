@@ -69,6 +69,7 @@ class Weights(Record):
     base: float  # for a gain that the base model does not share
     few_images: float  # by the standard error of so many
     drastic_margin: float | None  # the most that counts, where the change is no everyday one
+    most_margin: float | None = None  # that counts at all, where nothing shows whether the features have blown up
 
     def strength(
         self, one: Measurement, everything: Sequence[Measurement], conditions: Conditions, with_base: bool
@@ -76,6 +77,7 @@ class Weights(Record):
         margin, images = one.statistics["margin"], max(one.unseen.images if one.unseen else 0, 1)
         if one.rule != "everyday" and self.drastic_margin is not None:
             margin = min(margin, self.drastic_margin)
+        margin = min(margin, self.most_margin or margin)
         unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY) * with_base
         # Fitted on few images a class, a regression explains little of a natural trigger either.
         learnt = min(min(conditions.images, _MOST_IMAGES) / conditions.classes / _IMAGES_A_CLASS, 1)
