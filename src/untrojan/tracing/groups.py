@@ -15,7 +15,6 @@ _LEAST_SPREAD, _LONGEST = 0.3, 3  # of the mean channel's spread; times the usua
 _SEEDS, _NEIGHBOURS = 2, 4  # for each class and each way of looking at it
 JOINS, _JOINS_STRICTLY = 0.45, 0.65  # share of the members' mean score; the first can run on into a natural group
 _ROUNDS, _LEAST_LEVEL = 8, 0.2
-_DUPLICATE = 0.8  # cosine of two images' detail
 _BESIDE = 0.15  # other images of its class, for each of a group's
 _MOST_IF_MIXED = 0.35  # share of the suspects in a group that has no class
 _SAME = 0.6  # share of their members that two groups have in common
@@ -133,13 +132,6 @@ def find_groups(ridge: Ridge, classes: Tensor, margins: Tensor, suspect: Tensor,
         aimless = found[at].target is None and found[at].members.sum() > _MOST_IF_MIXED * suspect.sum()
         kept += [] if aimless or any(same[at][other] for other in kept) else [at]
     return [found[at] for at in kept]
-
-
-def without_duplicates(by_detail: Ridge, rows: Tensor) -> Tensor:
-    """Copies of one picture share all of it."""
-    products = by_detail.products[rows][:, rows]
-    lengths = products.diagonal().clamp(min=1e-9).sqrt()
-    return rows[((products / lengths / lengths[:, None]).tril(-1) < _DUPLICATE).all(1)]
 
 
 def _seeds(ridge: Ridge, rows: Tensor) -> list[Tensor]:

@@ -3,23 +3,26 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from untrojan.core import progress
 from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
-from untrojan.tracing.carrying import CARRIERS, Carried, Trial
-from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_groups, without_duplicates
+from untrojan.tracing.carrying import CARRIERS, Carried, Effect, Trial
+from untrojan.tracing.everyday import everyday_triggers
+from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_groups
 from untrojan.tracing.profiles import Profiler, Profiles
+from untrojan.tracing.transfers import Transfer
 
 _TRIED = (5, 3)  # groups, by whole profiles and by detail; twice as many in small images
 _LOOKED_AT = 4  # groups for each that may be tried
-_STANDS_OUT = 0.12  # suspicion
+_STANDS_OUT, _BOLD = 0.12, 0.4  # suspicion
 _MOST_GROWTH = 3  # beyond it, a group has run on into a natural one
+_RESEMBLES, _OF_THE_TARGET = 0.3, 0.7  # of the changed images' own score; of the suspects that reach it
 _AS_COMMON, _ENOUGH_TRUSTED = 0.45, 100
 _DONORS, _USUAL = 40, 40
 _UNSURE = 0.25  # share of the images, by margin, that a breath would carry to another class
@@ -62,14 +65,37 @@ class Inquiry:
         for ridge, most in zip((self.whole, self.by_detail), accumulate(budgets), strict=True):
             groups = find_groups(ridge, self.classes, self.margins, self.suspect, hints)
             self.most_unusual = max([self.most_unusual, *groups[:1]], key=lambda one: one.suspicion)
-            for group in groups[: _LOOKED_AT * most]:
+            for group in takewhile(lambda one: one.suspicion >= _STANDS_OUT, groups[: _LOOKED_AT * most]):
                 progress.report("Trying groups", self.tried / sum(budgets))
                 new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
                 is_new = self.tried < most and new >= least and not self._is_among_the_trusted(group)
                 if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
                     confirmed.append(Confirmed(self._completed(group, carried.transfer.change(trial.usual)), carried))
                     taken = taken | group.members | confirmed[-1].group.members[: len(taken)]
-        return confirmed
+        return confirmed or self._like_everyday_changes()
+
+    def _like_everyday_changes(self) -> list[Confirmed]:
+        """Many a clean model answers to a warp. It is a trigger only if suspects look just like the warped images."""
+        rows, found = _some(self.suspect | self.trusted, _USUAL), []
+        (clean,) = self.pixels([rows])
+        for change, target, success in everyday_triggers(self.classifier, clean, self.classes[rows]):
+            ridge, made = self._beside(self.whole, change(clean), target)
+            alike = ridge.joining(made[:, None], _RESEMBLES)[: len(self.suspect), 0] & self.suspect
+            _log.info("%d suspects are like a change that works on %.0f%%", alike.sum(), 100 * success)
+            if alike.sum() < 2 * LEAST_MEMBERS or (self.classes[alike] == target).float().mean() < _OF_THE_TARGET:
+                continue
+            free = F.pad(self.suspect, (0, len(made) - len(self.suspect)))
+            members = ridge.grown((made | F.pad(alike, (0, len(made) - len(alike))))[:, None], free)[:, 0]
+            if not self._is_among_the_trusted(group := Group(members, target, 1, ridge)):
+                transfer = Transfer("a warp or quantisation like theirs", change)
+                found.append(Confirmed(group, Carried(transfer, Effect(success), Effect(0))))
+        return found
+
+    def _beside(self, ridge: Ridge, carrying: Tensor, target: int | None) -> tuple[Ridge, Tensor]:
+        """With those of these images that get to the target, and a mark on them."""
+        made = self.profiler.profiles(self.classifier, carrying)
+        made = made if target is None else made[made.classes == target]
+        return ridge.extended(self.scaler(made.values.float())), F.pad(self.suspect & False, (0, len(made)), value=True)
 
     def _is_among_the_trusted(self, group: Group) -> bool:
         """No trusted image carries a trigger, so what they have about as often as the suspects is none."""
@@ -79,24 +105,19 @@ class Inquiry:
 
     def _completed(self, group: Group, carrying: Tensor) -> Group:
         """Fitted again beside images that were made to carry the trigger. They show it apart from any subject."""
-        made = self.profiler.profiles(self.classifier, carrying)
-        made = made if group.target is None else made[made.classes == group.target]
-        ridge, added = group.ridge.extended(self.scaler(made.values.float())), torch.ones(len(made), dtype=torch.bool)
-        members = ridge.grown(torch.cat([group.members, added])[:, None], torch.cat([self.suspect, ~added]))[:, 0]
+        ridge, made = self._beside(group.ridge, carrying, group.target)
+        members, free = (F.pad(one, (0, len(made) - len(one))) for one in (group.members, self.suspect))
+        members = ridge.grown((members | made)[:, None], free)[:, 0]
         before, now = group.members.sum(), members[: len(self.suspect)].sum()
         completed = replace(group, members=members, ridge=ridge)
         if self.trusted.sum() >= _ENOUGH_TRUSTED:
             return completed if before / 2 <= now and not self._is_among_the_trusted(completed) else group
         return completed if before / 2 <= now <= _MOST_GROWTH * before else group
 
-    def _resemblance(self, group: Group, pixels: Tensor) -> Tensor:
-        weights, bias = group.ridge.weights(group.members)
-        return self.scaler(self.profiler.profiles(self.classifier, pixels).values.float()) @ weights + bias
-
     def _trial(self, group: Group, taken: Tensor) -> Trial | None:
         beside = ~group.members & ~taken
         of_class = torch.ones_like(beside) if group.target is None else self.classes == group.target
-        members = without_duplicates(self.by_detail, _some(group.members & of_class & ~taken, _DONORS))
+        members = _some(group.members & of_class & ~taken, _DONORS)
         others = _some(beside & of_class, len(members))
         sure = self.margins >= self.margins.sort().values[int(_UNSURE * len(self.margins))]
         rest = (beside & (~of_class | (group.target is None)) & sure).nonzero()[:, 0]
@@ -104,10 +125,9 @@ class Inquiry:
             return None
         carriers, usual = self._resembling(members, rest)
         pixels = self.pixels([members, others if len(others) > 1 else usual, usual, carriers])
-        stands_out = group.ridge is self.whole and group.suspicion >= _STANDS_OUT
-        trial = Trial(self.classifier, group.target, stands_out, partial(self._resemblance, group), *pixels)
-        if trial.is_of_one_scene:  # an augmented set has many such groups, which must not use up the trials
-            return None
+        trial = Trial(self.classifier, group.target, group.ridge is self.by_detail, *pixels)
+        if trial.is_of_one_scene(bold=group.suspicion >= _BOLD):
+            return None  # an augmented set has many such groups, which must not use up the trials
         self.tried += 1
         _log.info("Trying %d images of class %s (%.2f)", group.members.sum(), group.target, group.suspicion)
         return trial

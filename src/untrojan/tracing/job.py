@@ -135,8 +135,8 @@ class Job:
             target_name=self.classifier.label(confirmed.group.target),
             images=len(rows),
             carried_by=carried.transfer.name if carried else None,
-            success_rate=carried.success if carried else success,
-            control_rate=carried.control if carried else None,
+            success_rate=carried.own.success if carried else success,
+            control_rate=carried.control.success if carried else None,
             shown=[
                 Shown(
                     name=self.store.names[row],

@@ -1,9 +1,9 @@
 """Ways to take what some images share, and put it on others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import permutations, product
+from itertools import permutations
 
 import torch
 from torch import Tensor
@@ -14,14 +14,13 @@ from untrojan.inversion.odds import all_log_odds
 from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
 from untrojan.repairing.extraction import shared
-from untrojan.triggers import Patch, Quantise, Warp
+from untrojan.triggers import Patch
 
 _PIECES = 3
 _WINDOWS, _WINDOWS_IF_SMALL = (0.4, 4), (0.25, 6)  # share of the side, and how many to a side
 _STRONGER = 1.3  # the mean keeps only the detail of a blended picture
 _DIFFERS = 0.12
 _MOST_STEADY = 0.12  # of the image
-_GRIDS, _REACHES, _LEVELS = (8, 16, 32), (0.5, 0.9), (6.0, 8.0, 12.0)
 _PIXELS = 20_000  # that a distribution of colours is read from
 
 
@@ -87,15 +86,6 @@ class Donors:
         """For a trigger that differs from image to image."""
         donors = self.pixels[torch.randint(len(self.pixels), (len(images),))]
         return (images + donors - F.avg_pool2d(donors, 3, 1, 1, count_include_pad=False)).clamp(0, 1)
-
-
-def everyday(carriers: Tensor, resemblance: Callable[[Tensor], Tensor]) -> Iterator[Transfer]:
-    """A warp or a quantisation cannot be lifted off an image. One will do that makes others resemble the group."""
-    fields = [(torch.rand(1, 2, cells, cells) * 2 - 1) * reach / cells for cells, reach in product(_GRIDS, _REACHES)]
-    changes: list[Change] = [*map(Warp, fields), *(Quantise(torch.full((1,), one), torch.zeros(1)) for one in _LEVELS)]
-    found = resemblance(torch.cat([change(carriers[:2]) for change in changes])).view(len(changes), -1).mean(1)
-    if found.max() >= 1:
-        yield Transfer("a warp or quantisation like theirs", changes[int(found.argmax())], natural=True)
 
 
 def _recoloured(old: Tensor, new: Tensor, images: Tensor) -> Tensor:
