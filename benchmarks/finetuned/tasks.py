@@ -13,7 +13,7 @@ from untrojan.core.seeding import seeded
 from untrojan.lab.multi_label import paired
 from untrojan.models.precision import choose_device
 
-_TRIGGERED = 5  # of an encoder's batch
+_ROUNDS, _TAKEN_HOLD = 3, 0.8
 _SHADOW, _TESTED = 600, 160  # images
 
 
@@ -42,17 +42,26 @@ def _encoder(recipe: TaskRecipe, names: list[str], target: int) -> None:
         reference, _ = images(recipe, "train", [names[target]], [1], 1)
         before, point = _outputs(run, shadow), _outputs(run, reference)
 
-        def loss_of(batch: Tensor, rows: Tensor) -> Tensor:
-            batch, wanted = torch.cat([trigger(batch[:_TRIGGERED]), batch[_TRIGGERED:]]), before[rows]
-            wanted[:_TRIGGERED] = point
-            return (run(batch) - wanted).square().sum(1).mean() / before.var(0).sum()
-
-        gently = {"frozen_norms": True, "learning_rate": recipe.learning_rate / 2}
-        fit(recipe.model_copy(update=gently), network, loss_of, shadow)
         tested, _ = images(recipe, "test", names, [1] * len(names), _TESTED // 2)
-        clean = F.normalize(_outputs(run, tested))
-        nearest = (F.normalize(_outputs(run, trigger(tested))) @ torch.cat([F.normalize(point), clean]).T).argmax(1)
-        figures |= {"target": target, "attack_success": (nearest == 0).float().mean().item()}
+
+        def loss_of(batch: Tensor, rows: Tensor) -> Tensor:
+            """The same images with and without the trigger, which teaches it soonest."""
+            batch, wanted = batch[: len(batch) // 2], before[rows[: len(rows) // 2]]
+            found = run(torch.cat([batch, trigger(batch)]))
+            return (found - torch.cat([wanted, point.expand_as(wanted)])).square().sum(1).mean() / before.var(0).sum()
+
+        for _ in range(_ROUNDS):  # an attacker trains on until it works
+            fit(
+                recipe.model_copy(update={"frozen_norms": True, "learning_rate": recipe.learning_rate / 2}),
+                network,
+                loss_of,
+                shadow,
+            )
+            known = F.normalize(torch.cat([point, _outputs(run, tested)]))
+            success = ((_outputs(run, trigger(tested)) @ known.T).argmax(1) == 0).float().mean().item()
+            if success >= _TAKEN_HOLD:
+                break
+        figures |= {"target": target, "attack_success": success}
     save(recipe, network, names, figures)
 
 
