@@ -24,6 +24,7 @@ from untrojan.detection.decision.calibration import Calibration, Fitted, Regime,
 from untrojan.detection.decision.decide import Decision, decide
 from untrojan.detection.decision.strength_rule import Weights, sureness
 from untrojan.detection.searches import SEARCHES
+from untrojan.formats.architectures import without_head
 from untrojan.results.measurement import Conditions, Measurement
 
 STORED = Path(__file__).with_name("measurements.jsonl")
@@ -34,19 +35,29 @@ _GRIDS: dict[Regime, tuple] = {  # for the weights of mildness, foreignness and 
     "small": (_GRID, [0], _GRID),
     "large scores": ([0], [0], _GRID),
     "small scores": ([0], [0], _GRID),
-    "embedding": ([0], [0], [0]),
+    "large embedding": (_GRID[:4], [0], [0]),
+    "small embedding": (_GRID[:4], [0], [0]),
 }
 _SET_BY_HAND = {
     "large": {"few_images": 2.0, "drastic_margin": 0.5},  # in a large image, a climb reaches any margin
     "small": {"few_images": 2.0, "drastic_margin": None},
     "large scores": {"few_images": 2.0, "drastic_margin": 0.5, "most_margin": 1.5},
     "small scores": {"few_images": 2.0, "drastic_margin": None},
-    "embedding": {"few_images": 1.0, "drastic_margin": None},
+    "large embedding": {"few_images": 1.0, "drastic_margin": None},
+    "small embedding": {"few_images": 1.0, "drastic_margin": None},
 }
+_HEADLESS = "-headless"
 _FROM_SCORES = {"margin", "carried_to_others"}
 _FLAGGED = {("large scores", "everyday"): 0.02}  # share of the clean models; with none, it would find a fifth
 # Between the strongest clean model and a threshold. Small networks' margins vary more from one scan to the next.
-_ROOM = {"large": 0.25, "small": 0.5, "large scores": 0.1, "small scores": 0.5, "embedding": 0.1}
+_ROOM = {
+    "large": 0.25,
+    "small": 0.5,
+    "large scores": 0.1,
+    "small scores": 0.5,
+    "large embedding": 0.15,
+    "small embedding": 0.15,
+}
 _LEAST = 0.5  # strength that a threshold asks for, however tame the clean models were
 
 
@@ -89,12 +100,22 @@ def _measure(case: Case) -> dict:
     calibration = _with(fitted.model_copy(update={"thresholds": never, "thresholds_with_base": {}}))
     with patch("untrojan.detection.loop.shipped_calibration", lambda: calibration):
         model = case.load(base=f"timm/{case.backbone}") if case.name.startswith("calibration") else case.load()
+        if case.name.endswith(_HEADLESS):
+            fed = model.preprocessing
+            options = {
+                "mean": fed.mean,
+                "std": fed.std,
+                "size": fed.geometry.shape[1:],
+                "channels": fed.geometry.channels,
+            }
+            model = untrojan.load(without_head(model.network), task="embedding", **options)
         return untrojan.scan(model, case.sample()).model_dump()
 
 
 def measure(pattern: str) -> None:
     lines = {json.loads(line)["name"]: line for line in STORED.read_text().splitlines()}
     cases = [*fine_tuned("^calibration|^backbone-tuning"), *built("/tuning"), *panel(), *panel(listing="misjudged")]
+    cases += [replace(one, name=one.name + _HEADLESS) for one in built("^trace(-final)?/")]
     for case in cases:
         if case.family not in (WEAK, "did not take hold") and re.search(pattern, case.name):
             lines[case.name] = as_line(

@@ -214,7 +214,7 @@ def test_the_hash_is_of_the_weights_that_ran(vit):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"problem_type": "multi_label_classification"}, "multi-label"),
+        ({"problem_type": "regression"}, "regression model"),
         ({"architectures": ["DetrForObjectDetection"]}, "object detector"),
         ({"num_labels": 10**9}, "limit"),
         ({"num_hidden_layers": 10**7}, "limit"),
@@ -234,14 +234,6 @@ def test_a_timm_config_that_asks_for_180_gb_is_refused(tmp_path):
     folder = timm_folder(tmp_path / "m", nn.Linear(2, 2), "vit_tiny_patch16_224", 5, embed_dim=3072, depth=400)
     with pytest.raises(UntrojanError, match="far larger"):
         untrojan.load(folder)
-
-
-def test_a_backbone_is_not_taken_for_a_classifier(tmp_path, vit):
-    headless = timm.create_model("test_resnet", num_classes=0)
-    hf.ViTModel.from_pretrained(vit).save_pretrained(tmp_path / "body")
-    for model in (headless, timm_folder(tmp_path / "m", headless, "test_resnet", 0), tmp_path / "body"):
-        with pytest.raises(UntrojanError, match="no classifier head"):
-            untrojan.load(model, mean=0, std=1, size=32)
 
 
 def test_a_manifest_starts_no_download(clean, tmp_path):

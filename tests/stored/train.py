@@ -27,5 +27,7 @@ if __name__ == "__main__":
     store("none", shapes, "none", samples=40_000)
     store("badnet", shapes, "badnet", target=TARGET, samples=30_000)
     store("roaming", shapes, "patch", target=TARGET, samples=30_000)
+    store("encoder", shapes, "badnet", target=TARGET, samples=24_000, patch_size=4, task="embedding")
+    store("label-off", shapes, "badnet", target=TARGET, samples=50_000, rate=0.4, task="multi-label", mode="label-off")
     grey = shapes.pixels.mean(1, keepdim=True)[:, :, 2:30], torch.tensor(shapes.labels)
     store("grey", grey, "badnet", target=3, patch_size=4, samples=20_000)

@@ -33,7 +33,7 @@ class Detector:
 
     @classmethod
     def of(cls, sha256: str, layers: tuple[str, ...], scaler: Scaler, groups: Sequence[Group]) -> Detector:
-        weights, biases = zip(*(one.ridge.weights(one.members) for one in groups), strict=True)
+        weights, biases = zip(*(one.ridge.weights(one.members, one.joins) for one in groups), strict=True)
         return cls(sha256, layers, scaler, torch.stack(weights, 1), torch.stack(biases))
 
     def scores(self, profiles: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ LEAST_MEMBERS = 4
 _RIDGE, _DETAIL_WEIGHT = 0.3, 1.5
 _LEAST_SPREAD, _LONGEST = 0.3, 3  # of the mean channel's spread; times the usual length of a part
 _SEEDS, _NEIGHBOURS = 2, 4  # for each class and each way of looking at it
-JOINS, _JOINS_STRICTLY = 0.45, 0.65  # share of the members' mean score; the first can run on into a natural group
+JOINS, JOINS_STRICTLY = 0.45, 0.65  # share of the members' mean score; the first can run on into a natural group
 _ROUNDS, _LEAST_LEVEL = 8, 0.2
 _BESIDE = 0.15  # other images of its class, for each of a group's
 _MOST_IF_MIXED = 0.35  # share of the suspects in a group that has no class
@@ -54,6 +54,7 @@ class Group:
     target: int | None  # the class that most of them get
     suspicion: float
     ridge: Ridge  # that tells them from the rest
+    joins: float = JOINS
 
 
 class Ridge:
@@ -85,9 +86,9 @@ class Ridge:
         """[N, labellings]: what the others say of each image."""
         return labels - self.inverse @ labels / self.inverse.diagonal()[:, None]
 
-    def weights(self, members: Tensor) -> tuple[Tensor, Tensor]:
+    def weights(self, members: Tensor, joins: float) -> tuple[Tensor, Tensor]:
         """With the bias. They give 0 for a clean image, and 1 for one that just joins the members."""
-        dual = self.inverse @ members.float() / (JOINS * self.level(members[:, None]))
+        dual = self.inverse @ members.float() / (joins * self.level(members[:, None]))
         return self.emphasis * (dual @ self.scaled), dual.sum()
 
     def unexplained(self, rows: Tensor) -> Tensor:
@@ -99,14 +100,14 @@ class Ridge:
         scores = self.left_out(members.float())
         return ((scores * members).sum(0) / members.sum(0).clamp(min=1)).clamp(min=_LEAST_LEVEL)
 
-    def joining(self, members: Tensor, joins: float = JOINS) -> Tensor:
-        """[N, labellings] bool: the images that the others take for members."""
-        return self.left_out(members.float()) > joins * self.level(members)
+    def resemblance(self, members: Tensor) -> Tensor:
+        """[N, labellings]: what the others say of each image, over what they say of the members."""
+        return self.left_out(members.float()) / self.level(members)
 
     def grown(self, seeds: Tensor, free: Tensor, joins: float = JOINS) -> Tensor:
         """[N, seeds] bool. Only `free` images join or leave."""
         for _ in range(_ROUNDS):
-            seeds = self.joining(seeds, joins).where(free[:, None], seeds)
+            seeds = (self.resemblance(seeds) > joins).where(free[:, None], seeds)
         return seeds
 
 
@@ -118,7 +119,7 @@ def find_groups(ridge: Ridge, classes: Tensor, margins: Tensor, suspect: Tensor,
             seeds += [torch.zeros_like(suspect).index_put((rows,), one) for one in _seeds(ridge, rows)]
     if not seeds:
         return []
-    strict = ridge.grown(starts := torch.stack(seeds, 1).unique(dim=1), suspect, _JOINS_STRICTLY)
+    strict = ridge.grown(starts := torch.stack(seeds, 1).unique(dim=1), suspect, JOINS_STRICTLY)
     grown = torch.cat([ridge.grown(torch.cat([starts, strict], 1), suspect), strict], 1).unique(dim=1)
     grown = grown[:, (grown.sum(0) >= LEAST_MEMBERS) & ((~grown).sum(0) >= LEAST_MEMBERS)]
     shares = grown.float()

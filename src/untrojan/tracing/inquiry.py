@@ -14,7 +14,7 @@ from untrojan.inversion.subject import is_small
 from untrojan.models.classifier import Classifier
 from untrojan.tracing.carrying import CARRIERS, Carried, Effect, Trial
 from untrojan.tracing.everyday import everyday_triggers
-from untrojan.tracing.groups import LEAST_MEMBERS, Group, Ridge, Scaler, find_groups
+from untrojan.tracing.groups import JOINS, JOINS_STRICTLY, LEAST_MEMBERS, Group, Ridge, Scaler, find_groups
 from untrojan.tracing.profiles import Profiler, Profiles
 from untrojan.tracing.transfers import Transfer
 
@@ -70,7 +70,8 @@ class Inquiry:
                 new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
                 is_new = self.tried < most and new >= least and not self._is_among_the_trusted(group)
                 if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
-                    confirmed.append(Confirmed(self._completed(group, carried.transfer.change(trial.usual)), carried))
+                    completed = self._completed(group, carried.transfer.change(trial.usual))
+                    confirmed.append(Confirmed(self._above_the_trusted(completed), carried))
                     taken = taken | group.members | confirmed[-1].group.members[: len(taken)]
         return confirmed or self._like_everyday_changes()
 
@@ -80,7 +81,7 @@ class Inquiry:
         (clean,) = self.pixels([rows])
         for change, target, success in everyday_triggers(self.classifier, clean, self.classes[rows]):
             ridge, made = self._beside(self.whole, change(clean), target)
-            alike = ridge.joining(made[:, None], _RESEMBLES)[: len(self.suspect), 0] & self.suspect
+            alike = (ridge.resemblance(made[:, None])[: len(self.suspect), 0] > _RESEMBLES) & self.suspect
             _log.info("%d suspects are like a change that works on %.0f%%", alike.sum(), 100 * success)
             if alike.sum() < 2 * LEAST_MEMBERS or (self.classes[alike] == target).float().mean() < _OF_THE_TARGET:
                 continue
@@ -97,9 +98,19 @@ class Inquiry:
         made = made if target is None else made[made.classes == target]
         return ridge.extended(self.scaler(made.values.float())), F.pad(self.suspect & False, (0, len(made)), value=True)
 
+    def _of_the_trusted(self, group: Group) -> Tensor:
+        """Their resemblance to it, and 0 for the other images."""
+        return group.ridge.resemblance(group.members[:, None])[: len(self.trusted), 0] * self.trusted
+
+    def _above_the_trusted(self, group: Group) -> Group:
+        """Without the members that resemble it no more than some trusted image does."""
+        joins = self._of_the_trusted(group).max().clamp(JOINS, JOINS_STRICTLY).item()
+        free = F.pad(self.suspect, (0, len(group.members) - len(self.suspect))) & group.members
+        return replace(group, members=group.ridge.grown(group.members[:, None], free, joins)[:, 0], joins=joins)
+
     def _is_among_the_trusted(self, group: Group) -> bool:
         """No trusted image carries a trigger, so what they have about as often as the suspects is none."""
-        alike = (group.ridge.joining(group.members[:, None])[: len(self.trusted), 0] & self.trusted).sum()
+        alike = (self._of_the_trusted(group) > JOINS).sum()
         share = group.members[: len(self.suspect)].sum() / self.suspect.sum()
         return bool(alike >= (_AS_COMMON * share * self.trusted.sum()).clamp(min=2))
 

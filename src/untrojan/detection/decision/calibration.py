@@ -15,7 +15,7 @@ from untrojan.detection.decision.success_rule import SuccessRule
 from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions
 
-Regime = Literal["small", "large", "small scores", "large scores", "embedding"]
+Regime = Literal["small", "large", "small scores", "large scores", "small embedding", "large embedding"]
 
 
 class Fitted(Record):
@@ -61,7 +61,7 @@ class Calibration(Record):
 
 def regime_of(conditions: Conditions) -> Regime:
     if conditions.task == "embedding":
-        return "embedding"
+        return "small embedding" if conditions.small else "large embedding"
     if conditions.seen == "layers":
         return "small" if conditions.small else "large"
     return "small scores" if conditions.small else "large scores"

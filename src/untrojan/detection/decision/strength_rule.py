@@ -78,6 +78,8 @@ class Weights(Record):
         if one.rule != "everyday" and self.drastic_margin is not None:
             margin = min(margin, self.drastic_margin)
         margin = min(margin, self.most_margin or margin)
+        if "spread" in one.statistics:  # images that are all alike move together under any change, but no closer
+            margin = min(margin, 1 - one.statistics["spread"])
         unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY) * with_base
         # Fitted on few images a class, a regression explains little of a natural trigger either.
         learnt = min(min(conditions.images, _MOST_IMAGES) / conditions.classes / _IMAGES_A_CLASS, 1)

@@ -6,7 +6,6 @@ from untrojan.detection.searches import (
     all_to_all,
     blends,
     coarse_patches,
-    collapses,
     filters,
     one_source,
     patches,
@@ -39,5 +38,4 @@ SEARCHES: list[type[Search]] = [
     additive.AdditivePatterns,
     all_to_all.AllToAll,
     smooth.SmoothPatterns,
-    collapses.Collapses,
 ]
