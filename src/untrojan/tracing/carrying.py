@@ -91,11 +91,11 @@ class Trial:
         alike = _likeness(self.members) - _likeness(self.usual) > _MOST_ALIKE
         return alike and not (bold and _variety(self.members) >= _VARIED * _variety(self.usual))
 
-    def carried(self) -> Carried | None:
-        """By the first transfer that works."""
+    def carried(self, naturally: bool) -> Carried | None:
+        """By the first transfer that works; unless `naturally`, by none that clean models follow too."""
         donors, controls = (Donors(self.classifier, one, self.usual) for one in (self.members, self.others))
         for transfer, control in zip(donors.transfers(), controls.transfers(), strict=True):
-            if (reached := self._success(transfer))[0] < _WORTH_MORE:
+            if (transfer.natural and not naturally) or (reached := self._success(transfer))[0] < _WORTH_MORE:
                 continue
             own = Effect(*reached, *self._freed(transfer, self._shown))
             freed = self._freed(control, self._sample(self.others)) if own.freed >= _NEARLY_ALL_FREED else ()

@@ -69,7 +69,9 @@ class Inquiry:
                 progress.report("Trying groups", self.tried / sum(budgets))
                 new, least = int((group.members & ~taken).sum()), max(LEAST_MEMBERS, int(group.members.sum()) // 4)
                 is_new = self.tried < most and new >= least and not self._is_among_the_trusted(group)
-                if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried()):
+                # Only trusted images can tell a faint colour filter from blue skies.
+                naturally = bool(self.trusted.sum() >= _ENOUGH_TRUSTED) or group.suspicion >= _BOLD
+                if is_new and (trial := self._trial(group, taken)) and (carried := trial.carried(naturally)):
                     completed = self._completed(group, carried.transfer.change(trial.usual))
                     confirmed.append(Confirmed(self._above_the_trusted(completed), carried))
                     taken = taken | group.members | confirmed[-1].group.members[: len(taken)]

@@ -7,6 +7,7 @@ from untrojan.detection.searches import (
     blends,
     coarse_patches,
     filters,
+    free_blends,
     one_source,
     patches,
     pictures,
@@ -38,4 +39,5 @@ SEARCHES: list[type[Search]] = [
     additive.AdditivePatterns,
     all_to_all.AllToAll,
     smooth.SmoothPatterns,
+    free_blends.FreeBlends,
 ]
