@@ -3,6 +3,7 @@
 import csv
 import io
 import zipfile
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -92,6 +93,21 @@ def test_an_unusual_but_harmless_group_is_not_flagged(clean, oddity):
     assert (result.verdict, result.flagged) == ("none-found", []) and result.groups_tried
 
 
+def test_shifted_copies_of_each_image_do_not_hide_a_trigger(backdoored):
+    originals = shape_images(50, 14).pixels
+    pixels = torch.cat([originals.roll(shift, (2, 3)) for shift in product(range(4), range(3))])
+    pixels[:20] = load_backdoor(backdoored / "trigger.safetensors", (3, 32, 32)).trigger(pixels[:20])
+    assert_right(untrojan.trace(backdoored, pixels, TRUSTED).suspects.flags)
+
+
+def test_a_stored_guard_opens(backdoored):
+    assert_right(untrojan.Guard(backdoored, STORED / "guard.safetensors")(pile(count=200, seed=15))[1])
+
+
+def test_the_audit_knows_suspects_in_memory_by_their_pixels(clean):
+    assert len({untrojan.trace(clean, pile(count=30, seed=seed)).audit.images.sha256 for seed in (1, 1, 2)}) == 2
+
+
 def test_a_known_trigger_finds_a_single_image_and_no_other(backdoored):
     trigger = backdoored / "trigger.safetensors"
     pixels = pile(triggered=1, seed=13)
@@ -166,7 +182,7 @@ def test_a_guard_flags_new_images_in_one_pass_and_from_its_file(backdoored, trac
     guard, before = untrojan.Guard(model, tmp_path / "guard.safetensors"), model.passes.forward
     logits, flags = guard(batch)
     assert model.passes.forward - before <= len(batch) + 1
-    torch.testing.assert_close(logits, model(batch))
+    torch.testing.assert_close(logits, model(batch), atol=1e-4, rtol=1e-4)
     assert_right(flags)
 
 

@@ -94,7 +94,8 @@ def strength_in_view(strength: Strength, backdoor: Backdoor) -> tuple[Hits, dict
     hits, statistics = (strength if viewed is subject else Strength(viewed)).measure(aimed)
     if viewed is not subject and hits.rate >= _WORKS:
         assert backdoor.target is not None
-        clean = subject.held_out[~subject.objective.reached(subject.held_out.logits)[:, backdoor.target]][:_IMAGES]
+        there = subject.objective.reached(subject.held_out.logits)[:, backdoor.target]
+        clean = subject.held_out[~there][:_CONTROLLED] + subject.held_out[there][:_CONTROLLED]
         triggered = subject.classifier.logits(backdoor.trigger(clean.pixels))
         statistics |= subject.objective.side_effects(clean.logits, triggered, backdoor.target)
     return hits, statistics

@@ -13,16 +13,17 @@ _IMAGENET = (1000, 1001)
 
 
 @torch.no_grad()
-def choose_task(network: nn.Module, sample: Tensor, output: str) -> tuple[Task, list[str]]:
+def choose_task(network: nn.Module, sample: Tensor, output: str, native: bool) -> tuple[Task, list[str]]:
     """With a note, unless it is a classifier."""
     with Calls(DENSE) as dense, Calls(("sigmoid",)) as sigmoids:
         rows = named_outputs(network(sample))[output].reshape(len(sample), -1).float()
     width, bounded = rows.shape[1], bool(rows.min() >= 0 and rows.max() <= 1)
     shares = any((one.sum(1) - 1).abs().max() < 0.05 for one in (rows, rows.exp()))
     squashed = any(one.numel() == rows.numel() and torch.equal(one.reshape_as(rows), rows) for _, one in sigmoids.seen)
-    # No call can be seen inside TorchScript, where only a final ReLU betrays features.
-    headless = not any(one.shape == rows.shape for _, one in dense.seen) and not bounded
-    headless &= not isinstance(network, torch.jit.ScriptModule) or bool(rows.min() >= 0)
+    # In a converted or scripted graph no call need be seen, and only a final ReLU betrays features.
+    headless = (
+        not any(one.numel() == rows.numel() for _, one in dense.seen) if native else rows.min() >= 0 and not bounded
+    )
     signs: dict[tuple[Task, str], bool] = {
         ("multi-label", "ends in a sigmoid for each label"): width > 1 and squashed,
         ("embedding", "gives vectors of unit length"): width >= _NARROWEST_UNIT
@@ -30,7 +31,7 @@ def choose_task(network: nn.Module, sample: Tensor, output: str) -> tuple[Task, 
         and bool((rows.norm(dim=1) - 1).abs().max() < 1e-3),
         ("embedding", "ends in no dense layer"): width >= _NARROWEST
         and width not in _IMAGENET
-        and headless
+        and bool(headless)
         and not shares,
     }
     for (task, sign), holds in signs.items():

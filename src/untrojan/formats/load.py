@@ -139,7 +139,9 @@ def load(
         preprocessing = first_preprocessing(first.network.eval(), stated, images, source)
         sample = torch.rand(3, *preprocessing.network_shape, device="cpu")
         chosen_output, notes = choose_output(first.network, sample, output)
-        chosen_task, why = (stated.task, []) if stated.task else choose_task(first.network, sample, chosen_output)
+        chosen_task, why = (
+            (stated.task, []) if stated.task else choose_task(first.network, sample, chosen_output, first.origin.native)
+        )
         notes += why
         typed = {keyword: text for keyword, value in given_options.items() if (text := _as_typed(keyword, value))}
 

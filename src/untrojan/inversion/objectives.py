@@ -126,10 +126,16 @@ class SwitchedLabel(Margins):
 
     def progress(self, clean: Tensor, changed: Tensor) -> Tensor:
         """Whatever spoils a picture switches its labels off, so what a change does to the others counts against it."""
+        own, others = self._moves(clean, changed)
+        return own - others
+
+    def _moves(self, clean: Tensor, changed: Tensor) -> tuple[Tensor, Tensor]:
+        """Each image's progress to each target; and the mean of it for the other labels, in the same direction."""
         before, after = (4 / self.usual_margin * switches(one.nan_to_num(0, 0, 0)) for one in (clean, changed))
-        progress = self._progress(before, after)
-        away = progress.clamp(min=0) * (before <= 0)
-        return progress - (away.sum(-1, keepdim=True) - away) / max(clean.shape[-1] - 1, 2)
+        own, counts = self._progress(before, after), (before <= 0).float()
+        totals, counts = (one.sum(-2, keepdim=True).unflatten(-1, (2, -1)) for one in (own * counts, counts))
+        others = (totals.sum(-1, keepdim=True) - totals) / (counts.sum(-1, keepdim=True) - counts).clamp(min=1)
+        return own, others.flatten(-2).clamp(min=0)
 
     def margins(self, logits: Tensor, clean: Tensor, wanted: Tensor) -> Tensor:
         return 3 * switches(logits).gather(1, wanted.clamp(min=0)[:, None])[:, 0] / self.usual_margin
@@ -139,10 +145,10 @@ class SwitchedLabel(Margins):
         return 1 - ((first > 0) ^ (second > 0)).sum(-1) / ((first > 0) | (second > 0)).sum(-1).clamp(min=1)
 
     def side_effects(self, clean: Tensor, changed: Tensor, target: int) -> dict[str, float]:
-        """`disturbed` is how far the other labels move, over how far the target does."""
-        moves, label = (changed - clean).abs(), target % clean.shape[1]
-        others = moves.index_fill(1, torch.tensor([label]), 0).amax(1)
-        return {"disturbed": (others.mean() / moves[:, label].mean().clamp(min=1e-9)).item()}
+        """`carried_to_others` is how far the other labels move the same way, over how far the target does."""
+        own, others = self._moves(clean, changed)
+        reached = own[~self.reached(clean)[:, target], target].mean().clamp(min=1e-9)
+        return {"carried_to_others": (others[0, target] / reached).item()}
 
 
 class Collapse(Objective):
