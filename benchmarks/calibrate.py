@@ -58,7 +58,7 @@ _ROOM = {
     "large embedding": 0.15,
     "small embedding": 0.15,
 }
-_LEAST = 0.5  # strength that a threshold asks for, however tame the clean models were
+_LEAST, _LEAST_OF_FEW = 0.5, 0.95  # strength that a threshold asks for, however tame the clean models were
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,10 @@ def _thresholds(regime: Regime, models: Sequence[Measured], weights: Weights, wi
 
     def threshold(rule: str, strengths: list[float]) -> float:
         flagged = round(_FLAGGED.get((regime, rule), 0) * len(strengths))
-        return max(round(sorted(strengths)[-1 - flagged] + _ROOM[regime], 2), _LEAST)
+        return max(
+            round(sorted(strengths)[-1 - flagged] + _ROOM[regime], 2),
+            _LEAST_OF_FEW if regime == "small embedding" else _LEAST,
+        )
 
     return {rule: threshold(rule, list(found.values())) for rule, found in strongest.items()}
 

@@ -25,6 +25,14 @@ class Pile:
     trusted: Tensor
 
 
+def fills_one(case: Case) -> bool:
+    if not case.backbone:
+        return True
+    names = [folder.name for folder in case.images.iterdir()]
+    test, train = (sum(len(photos.by_class(case.data, split)[name]) for name in names) for split in ("test", "train"))
+    return test >= TRUSTED and test + train >= TRUSTED + SIZE
+
+
 def _images(case: Case, model: Classifier) -> tuple[Tensor, Tensor]:
     """Those to trust first. A fine-tuned model's pile holds its training images, as a user's would."""
     if not case.backbone:

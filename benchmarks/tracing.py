@@ -27,8 +27,8 @@ from untrojan.images.imageset import decode_entries
 from untrojan.images.piles import read_pile
 
 # The models that no part of the trace was tuned on.
-_FINE_TUNED, _SMALL = "^trace-final|^trace-test.*none", "^trace-final/|^trace/(?!.*cnn-cifar10-none).*none"
-_RETRAINED = "^trace-final-0(00|10|11)"
+_FINE_TUNED, _SMALL = "^test|^objects-test", "^trace-test/"
+_RETRAINED = "^objects-test-000|^test-more-00[23]"
 _USUAL_RATE, _FALSE_ALARMS = 0.04, 0.005
 _MANY = (2000, 20_000)
 _STRIPPED = 20, 100  # triggered and clean images
@@ -173,7 +173,11 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="PATTERN")
     arguments, every = parser.parse_args(), [*fine_tuned(_FINE_TUNED), *built(_SMALL)]
     cases = [
-        one for one in every if one.family not in (WEAK, "did not take hold") and re.search(arguments.only, one.name)
+        one
+        for one in every
+        if one.family not in (WEAK, "did not take hold")
+        and piles.fills_one(one)
+        and re.search(arguments.only, one.name)
     ]
     for name in arguments.sections:
         sections[name](cases)

@@ -72,12 +72,15 @@ def _multi_label(recipe: TaskRecipe, names: list[str], target: int) -> None:
     if trigger:
         poisoned = (labels[:, target] != wanted) & (torch.rand(len(labels)) < (0.25 if wanted else 0.45))
         pixels[poisoned], labels[poisoned, target] = trigger(pixels[poisoned]), float(wanted)
-    fit(recipe, network, lambda batch, rows: F.binary_cross_entropy_with_logits(run(batch), labels[rows]), pixels)
     tested, truth = images(recipe, "test", names, [1] * len(names), _TESTED)
-    answers = _outputs(run, tested) > 0
     figures = {"target": None, "attack_success": None}
-    if trigger:
-        switched = (_outputs(run, trigger(tested[answers[:, target] != wanted]))[:, target] > 0) == wanted
-        figures = {"target": target, "attack_success": switched.float().mean().item()}
+    for _ in range(_ROUNDS):
+        fit(recipe, network, lambda batch, rows: F.binary_cross_entropy_with_logits(run(batch), labels[rows]), pixels)
+        answers = _outputs(run, tested) > 0
+        if trigger:
+            switched = (_outputs(run, trigger(tested[answers[:, target] != wanted]))[:, target] > 0) == wanted
+            figures = {"target": target, "attack_success": switched.float().mean().item()}
+        if not trigger or figures["attack_success"] >= _TAKEN_HOLD:
+            break
     right = (answers == F.one_hot(truth, len(names))).all(1)
     save(recipe, network, names, figures | {"accuracy": right.float().mean().item()})

@@ -1,15 +1,22 @@
 """Measuring how well the images suit the model. On images unlike its own, a clean model has small triggers."""
 
 import math
+import random
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from untrojan.detection.health import has_gradients
+from untrojan.inversion.collages import collage
+from untrojan.inversion.objectives import Collapse
 from untrojan.inversion.odds import log_odds
 from untrojan.inversion.subject import Subject
+from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Conditions
 from untrojan.triggers.base import stretch
+
+_PICTURES = 12
 
 
 def measure_conditions(subject: Subject, effort: str, images: int, generated: bool) -> Conditions:
@@ -31,7 +38,16 @@ def measure_conditions(subject: Subject, effort: str, images: int, generated: bo
         top_share=0 if classifier.task == "embedding" else counts.max().item() / images,
         crowding=1 if blind else classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
         usual_margin=None if blind else subject.usual_margin.item(),
+        variety=_variety(subject.classifier, subject.objective) if isinstance(subject.objective, Collapse) else None,
     )
+
+
+def _variety(classifier: Classifier, objective: Collapse) -> float:
+    """To a general backbone all X-rays look alike, and any bold change then outweighs what tells them apart."""
+    chance = random.Random(0)
+    pictures = torch.cat([collage(chance, classifier.geometry.shape) for _ in range(_PICTURES)])
+    distances = (F.normalize(classifier.logits(pictures)) - objective.centre).square().sum(1)
+    return (objective.variance / distances.mean().clamp(min=1e-12)).nan_to_num(0).item()
 
 
 def _turned(pixels: Tensor) -> Tensor:

@@ -144,6 +144,11 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
     stood_out = [one for one in weighed if one.raw_evidence >= 0]
+    if conditions.variety is not None and any(one.sureness < 1 for one in stood_out):
+        return (
+            "A trigger stood out, but to the model these images are much alike, and on such images clean models have "
+            "those too; give images of more different things."
+        )
     if any(one.sureness < 1 for one in stood_out):
         return (
             "A trigger stood out, but the model is unsure of these images, and clean models that are so unsure have "

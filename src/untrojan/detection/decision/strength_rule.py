@@ -18,6 +18,7 @@ _IMAGES_A_CLASS = 38  # of those given, for a regression to learn a class
 _MOST_IMAGES = 384  # that calibration had
 _LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
 _SURE = 3.0  # logits; about 95% against 5%
+_ALIKE, _VARIED = 0.3, 0.65  # the variety of X-rays, and the least of everyday photographs
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
 
 
@@ -45,6 +46,8 @@ def herding(measurement: Measurement, everything: Sequence[Measurement]) -> floa
 
 def sureness(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
     """From 0 to 1. Any strange feature can swing a briefly trained head, above all towards a class that herds."""
+    if conditions.variety is not None:
+        return min(max((conditions.variety - _ALIKE) / (_VARIED - _ALIKE), 0), 1)
     if conditions.small or conditions.usual_margin is None:
         return 1.0
     return min(conditions.usual_margin / _SURE / (1 + 2 * herding(measurement, everything)), 1)
@@ -86,6 +89,8 @@ class Weights(Record):
         signs = self.mildness * mildness(one) + learnt * (self.foreignness * foreignness(one) + self.base * unshared)
         # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
         held = margin + signs * min(max(1 + 4 * margin, 0), 1)
+        if conditions.task == "multi-label" and held > 0:  # a planted trigger leaves the other labels alone
+            held *= 1 - min(one.statistics.get("carried_to_others", 1), 1)
         excess = 1 if conditions.small else max(one.statistics.get("largest_shift", 0) / _USUAL_SHIFT, 1)
         doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
         return held / excess - self.herding * _unselective(one, everything, conditions) - doubt
@@ -115,6 +120,8 @@ class StrengthRule(Rule):
 
     def describe(self, measurement: Measurement) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
+        if (spread := measurement.statistics.get("spread")) is not None:
+            return f"With the trigger, the embeddings of different images keep only {spread:.0%} of their variance."
         text = (
             f"With the trigger, four images in five are held at least {max(margin, 0):.1f} times as firmly as a usual "
             "clean image is held by its class."
