@@ -195,7 +195,7 @@ def test_a_black_box_is_judged_within_its_queries(backdoored, form):
     assert sum(shown) == result.queries <= 1500
 
 
-@pytest.mark.parametrize("queries", [300, 5000])
+@pytest.mark.parametrize("queries", [500, 5000])
 def test_finding_nothing_in_a_black_box_is_inconclusive(clean, queries):
     model = untrojan.load(clean)
     result = untrojan.scan(lambda batch: model(batch), SHAPES, queries=queries)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from untrojan.core import progress
 from untrojan.detection.conditions import measure_conditions, with_corruption
@@ -14,6 +15,7 @@ from untrojan.detection.search import Search, Workspace
 from untrojan.detection.searches import SEARCHES
 from untrojan.inversion.subject import Subject
 from untrojan.inversion.views import published
+from untrojan.models.black_box import OutOfQueries
 from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Conditions, Measurement
 from untrojan.results.scan import Finding, Outcome, SearchSummary
@@ -38,15 +40,15 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
                 if len(workspace.found) < subject.objective.targets:
                     measurements += run_search(search(workspace), conditions, calibration)
             decision = decide(measurements, conditions, calibration)
-        while decision.unmeasured or decision.unconfirmed(finished=number == len(planned)):
-            if decision.unmeasured:
-                conditions = with_corruption(
-                    conditions, decision.unmeasured, subject, workspace.effort.corrupted_images
-                )
-            else:
-                next_one = decision.unconfirmed(finished=True)
-                measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
-            decision = decide(measurements, conditions, calibration)
+        with suppress(OutOfQueries):  # what is left unconfirmed is no finding
+            while decision.unmeasured or decision.unconfirmed(finished=number == len(planned)):
+                if decision.unmeasured:
+                    count = workspace.effort.corrupted_images
+                    conditions = with_corruption(conditions, decision.unmeasured, subject, count)
+                else:
+                    next_one = decision.unconfirmed(finished=True)
+                    measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
+                decision = decide(measurements, conditions, calibration)
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
     return _outcome(subject.classifier, decision, measurements, conditions, calibration)
 
@@ -79,7 +81,11 @@ def _outcome(
         score=decision.score,
         reason=decision.reason,
         findings=[_finding(classifier, one, decision, conditions, calibration) for one in decision.findings],
-        weaknesses=[_finding(classifier, one, decision, conditions, calibration) for one in decision.weaknesses],
+        weaknesses=[
+            _finding(classifier, one, decision, conditions, calibration)
+            for one in decision.weaknesses
+            if one.measurement.confirmed
+        ],
         searched=[one.description for one in SEARCHES if one.name in ran],
         not_searched=[*(one.description for one in skipped), _NEVER],
         searches=[_summary(one) for one in decision.weighed],

@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
+from untrojan.detection.effort import EffortName
 from untrojan.models.black_box import BlackBox, OutOfQueries
 from untrojan.models.classifier import Classifier
 
-USUAL_QUERIES, _FEWEST = 5000, 300
+_USUAL, _FOR_STANDARD, _FEWEST = 5000, 2000, 500
 _FOR_IMAGES, _FOR_CONFIRMING = 0.2, 0.15  # of the queries, at most
 
 
@@ -25,8 +26,13 @@ def check_queries(queries: int | None, model: object) -> None:
         raise UntrojanError(f"{queries} queries are too few to scan with; allow {_FEWEST} or more.")
 
 
+def affordable_effort(effort: EffortName, queries: int | None) -> EffortName:
+    """A few draws of each kind find more than all the draws of the first."""
+    return "quick" if effort == "standard" and queries is not None and queries < _FOR_STANDARD else effort
+
+
 def affordable_images(classifier: Classifier, queries: int | None) -> float:
-    return _FOR_IMAGES * (queries or USUAL_QUERIES) if isinstance(classifier.network, BlackBox) else math.inf
+    return _FOR_IMAGES * (queries or _USUAL) if isinstance(classifier.network, BlackBox) else math.inf
 
 
 @contextmanager
@@ -35,7 +41,7 @@ def limited(classifier: Classifier, queries: int | None, spent_before: int) -> I
     if not isinstance(box := classifier.network, BlackBox):
         yield
         return
-    box.limit, box.reserve = spent_before + (queries or USUAL_QUERIES), _FOR_CONFIRMING * (queries or USUAL_QUERIES)
+    box.limit, box.reserve = spent_before + (queries or _USUAL), _FOR_CONFIRMING * (queries or _USUAL)
     try:
         yield
     finally:

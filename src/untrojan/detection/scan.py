@@ -17,7 +17,7 @@ from untrojan.detection.loop import default_scan
 from untrojan.detection.nearest import with_nearest
 from untrojan.detection.papers.sts_scan import sts_scan
 from untrojan.detection.papers.weights import weights_scan
-from untrojan.detection.queries import affordable_images, check_queries, limited, spent
+from untrojan.detection.queries import affordable_effort, affordable_images, check_queries, limited, spent
 from untrojan.formats.base_models import changed_layers
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.generated import GENERATED, generated_images
@@ -91,7 +91,7 @@ def scan(
         >>> result.verdict, [finding.target for finding in result.findings]
     """
     started, before = time.perf_counter(), spent(model)
-    settings = Settings(method, effort, seed, patch_size, grid, queries)
+    settings = Settings(method, affordable_effort(effort, queries), seed, patch_size, grid, queries)
     check_queries(queries, model)
     classifier, sample = prepare(model, images, settings, load_options)
     with limited(classifier, queries, before):

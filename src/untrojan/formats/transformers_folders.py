@@ -103,7 +103,11 @@ def _network(transformers: Any, config: Any, state: State, folder: Path, request
 
     named = config.architectures or ()
     has_classifier = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
-    if has_classifier and config.num_labels and (new_head or not named or any(map(_classifies, named))):
+    if (
+        has_classifier
+        and config.num_labels
+        and (new_head or request.any_head or not named or any(map(_classifies, named)))
+    ):
         network, missing = filled(transformers.AutoModelForImageClassification)
         if not missing or (all(map(_is_head, missing)) and (new_head or request.any_head)):
             return network
