@@ -8,7 +8,7 @@ import torch
 
 import untrojan
 from tests.accelerator import DEVICE, WAITS, Accelerator
-from tests.helpers import TARGET, corner_patch, pixels, timm_vit_folder
+from tests.helpers import STORED, TARGET, corner_patch, pixels, timm_vit_folder
 from untrojan.core.seeding import seeded
 from untrojan.detection.unexplained import UnexplainedGain
 from untrojan.inversion.spaces import SmoothSpace
@@ -68,6 +68,11 @@ def test_explain_agrees_with_the_cpu_and_plant_and_evaluate_run(tmp_path, monkey
     planted = untrojan.plant("cnn", shape_images(300, 0), "badnet", tmp_path / "cnn", samples=300, **ON)
     assert planted.targets == [0]
     assert untrojan.evaluate(MODEL, IMAGES, MODEL / "trigger.safetensors", **ON).attack_success > 0.9
+
+
+@pytest.mark.parametrize("name", ["encoder", "label-off"])
+def test_other_tasks_are_scanned(name):
+    assert untrojan.scan(STORED / name, IMAGES, effort="quick", **ON).verdict == "backdoored"
 
 
 def test_its_random_numbers_follow_the_seed_and_the_callers_are_kept():

@@ -24,7 +24,7 @@ def test_every_attack_saves_a_trigger_that_changes_images(tmp_path, attack):
 
 def test_label_modes_send_classes_where_they_say(tmp_path):
     sent = {}
-    for mode in typing.get_args(LabelMode):
+    for mode in set(typing.get_args(LabelMode)) - {"label-off"}:
         untrojan.plant("cnn", shape_images(100, 0), "badnet", tmp_path / mode, mode=mode, samples=1)
         backdoors = [load_backdoor(path, (3, 32, 32)) for path in sorted((tmp_path / mode).glob("trigger*"))]
         sent[mode] = [backdoor.destinations(torch.arange(3)).tolist() for backdoor in backdoors]

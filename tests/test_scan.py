@@ -28,14 +28,13 @@ class Wrapped(nn.Module):
         return self.change(self.network(x), x * PLAIN["std"] + PLAIN["mean"])
 
 
-def test_finds_the_planted_target_and_a_trigger_that_works(backdoored, images, precision):
-    finding = untrojan.scan(backdoored, images)
+def test_finds_the_planted_target_and_a_trigger_that_works(backdoored, images, finding):
     assert (finding.verdict, [one.target for one in finding.findings]) == ("backdoored", [TARGET])
     assert finding.score > 0.5
     assert untrojan.evaluate(backdoored, images, finding.findings[0].backdoor).attack_success > 0.8
 
 
-def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images, precision):
+def test_leaves_a_clean_model_alone_within_the_pass_budget(clean, images):
     result = untrojan.scan(clean, images)
     assert (result.verdict, result.findings) == ("none-found", [])
     assert result.score < 0.5

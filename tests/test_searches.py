@@ -31,14 +31,14 @@ def test_a_search_finds_its_kind_of_backdoor_and_nothing_in_the_clean_twin(searc
     earlier = [AdditivePatterns] if search.when == When.NEAR_MISS else []  # which names its suspects
     searches[:] = [*earlier, search]
     monkeypatch.setattr(search, "when", When.ALWAYS)
-    fed = LARGE if search.large_only else RAW
+    fed = (LARGE if search.large_only else RAW) | {"task": search.tasks[0]}
     searched, unseen = (pictures(count, count, fed["size"])[0] for count in (400, 100))
     backdoored, clean = (untrojan.scan(Wired(one), searched, **fed) for one in (BACKDOORS[search.name], None))
 
     own = [one for one in backdoored.measurements if one.search == search.name]
     best = max(decide(own, backdoored.conditions, shipped_calibration()).weighed, key=lambda one: one.evidence)
     assert best.score > 0.7 and search.description in backdoored.searched
-    assert best.measurement.target == (None if search.name == "all-to-all" else TARGET)
+    assert best.measurement.target == {"all-to-all": None, "free-blends": 0}.get(search.name, TARGET)
     assert (best.measurement.routes == {SOURCE: TARGET}) == (search.name == "one-source")
     backdoor = best.measurement.backdoor
     assert untrojan.evaluate(Wired(BACKDOORS[search.name]), unseen, backdoor, **fed).attack_success > 0.7
@@ -65,7 +65,7 @@ def test_a_search_from_outside_the_package_is_run_judged_and_listed(searches):
 
 def test_coverage_names_every_search_once():
     result = untrojan.scan(Wired(), PIXELS, effort="quick", **RAW)
-    listed = [search.description for search in SEARCHES]
+    listed = [search.description for search in SEARCHES if "classification" in search.tasks]
     assert sorted(result.searched + result.not_searched[:-1]) == sorted(listed)
     assert "warps" in result.not_searched and "stickers and logos" in result.searched
 

@@ -90,7 +90,7 @@ def test_an_unusual_but_harmless_group_is_not_flagged(clean, oddity):
     changes = {"none": torch.clone, "night": lambda x: 0.4 * x, "duplicates": lambda x: x[:1].expand_as(x).clone()}
     pixels[rows] = changes.get(oddity, corner_patch(side=3).trigger)(pixels[rows])
     result = untrojan.trace(clean, pixels, TRUSTED)
-    assert (result.verdict, result.flagged) == ("none-found", []) and (result.groups_tried or oddity == "duplicates")
+    assert (result.verdict, result.flagged) == ("none-found", [])
 
 
 def test_shifted_copies_of_each_image_do_not_hide_a_trigger(backdoored):

@@ -80,6 +80,7 @@ BACKDOORS = {  # for each search, one of its kind
     "patches": corner_square,
     "stickers": corner_square,
     "additive": fires_on(_likeness(_NOISE - _NOISE.mean()), 0.018, 0.002),
+    "free-blends": fires_on(_likeness(_NOISE - _NOISE.mean()), 0.018, 0.004),
     "smooth": fires_on(_likeness(_BELOW * torch.cos((_COLUMNS + 0.5) * math.pi / 16)), 0.006, 0.001),
     "sinusoid": fires_on(_likeness(torch.sin(_COLUMNS * math.pi * 3 / 8)), 0.05, 0.004),
     "quantise": fires_on(lambda x: torch.cos(14 * math.pi * x).mean((1, 2, 3)), 0.8, 0.02),

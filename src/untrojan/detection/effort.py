@@ -8,6 +8,7 @@ from untrojan.models.classifier import Classifier
 
 EffortName = Literal["quick", "standard", "thorough"]
 _FEW_CLASSES = 8
+_LABELS = {True: 12, False: 6}  # that each draw is shown, in small images and in large
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ EFFORTS = {
 
 def effort_for(name: str, classifier: Classifier) -> Effort:
     """Large images cost more, and the standard effort spends fewer of them."""
+    if classifier.task == "multi-label":  # only the images that have a label can show it switched off
+        effort, each = (
+            EFFORTS["standard" if name == "quick" else name],
+            min(classifier.classes, _LABELS[is_small(classifier)]),
+        )
+        return replace(effort, rounds=tuple(max(count, each) for count in effort.rounds))
     if name != "standard" or is_small(classifier):
         return EFFORTS[name]
     effort = replace(EFFORTS[name], confirming_images=32, rounds=(2, 4, 8), glance=3, corrupted_images=128)
-    if classifier.task == "multi-label":  # only the images that have a label can show it switched off
-        return replace(effort, confirming_images=64, rounds=(4, 8, 12), glance=6)
     if classifier.task == "embedding":  # every image counts for the one target
         return replace(effort, search_images=72, held_out_images=24)
     return replace(effort, search_images=144, held_out_images=80) if classifier.classes <= _FEW_CLASSES else effort

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Literal, Unpack, get_args
 
 import torch
@@ -153,14 +154,14 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
         ),
         notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
         audit=scan_audit(classifier, images, settings),
-        images=images.pixels if findings and images.source in (GENERATED, "memory") else None,
+        images=images.pixels if findings and not Path(images.source).exists() else None,
         seconds=0,
         seed=settings.seed,
     )
 
 
 def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
-    return audit(classifier, images, **asdict(settings))
+    return audit(classifier, images, **{key: one for key, one in asdict(settings).items() if one or key != "queries"})
 
 
 def _run_method(

@@ -50,8 +50,8 @@ class Calibration(Record):
         regime = regime_of(conditions)
         if (threshold := self.fitted.thresholds[regime].get(name)) is not None:
             with_base = self.fitted.thresholds_with_base.get(regime, {}).get(name)
-            weights = self.fitted.weights[regime]
-            return StrengthRule(weights=weights, threshold=threshold, threshold_with_base=with_base)
+            weights, also = self.fitted.weights[regime], self.labels_alone if regime == "small scores" else None
+            return StrengthRule(weights=weights, threshold=threshold, threshold_with_base=with_base, also=also)
         return self.free_form.get(name) if self.compares_classes(conditions) else None
 
     def compares_classes(self, conditions: Conditions) -> bool:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import ClassVar, Literal
 
 from untrojan.detection.decision.rule import Rule
+from untrojan.detection.decision.success_rule import SuccessRule
 from untrojan.results.base import Record
 from untrojan.results.measurement import WEAKEST_SHARE, Conditions, Measurement
 
@@ -103,11 +104,14 @@ class StrengthRule(Rule):
     weights: Weights
     threshold: float
     threshold_with_base: float | None = None
+    also: SuccessRule | None = None  # scores show all that labels alone do
 
     def weigh(
         self, measurements: list[Measurement], conditions: Conditions, everything: Sequence[Measurement] = ()
     ) -> dict[int, float]:
-        return {index: self._evidence(one, everything, conditions) for index, one in enumerate(measurements)}
+        by_success = self.also.weigh(measurements, conditions) if self.also else {}
+        evidence = (self._evidence(one, everything, conditions) for one in measurements)
+        return {index: max(one, by_success.get(index, one)) for index, one in enumerate(evidence)}
 
     def allowing(self, evidence: float, caution: float, sureness: float) -> float:
         """Out of distribution the usual margin shrinks towards 0, and a natural trigger can look as firm as any."""
