@@ -72,7 +72,7 @@ def test_explain_agrees_with_the_cpu_and_plant_and_evaluate_run(tmp_path, monkey
 
 @pytest.mark.parametrize("name", ["encoder", "label-off"])
 def test_other_tasks_are_scanned(name):
-    assert untrojan.scan(STORED / name, IMAGES, effort="quick", **ON).verdict == "backdoored"
+    assert untrojan.scan(STORED / name, shape_images(400, 7), **ON).verdict == "backdoored"
 
 
 def test_its_random_numbers_follow_the_seed_and_the_callers_are_kept():

@@ -156,12 +156,12 @@ def test_triggered_images_are_traced_and_guarded_in_an_encoder(encoder_scan):
 
 
 def test_a_label_that_is_switched_off_is_found_and_repaired(images, tmp_path, cli):
-    run = cli(
-        "repair", STORED / "label-off", "--images", images, "--out", tmp_path / "m", "--effort=quick", "--format=json"
+    run = cli("scan", STORED / "label-off", "--images", images, "--out", tmp_path / "found", "--format=json")
+    (finding,) = run.json["findings"]
+    assert (run.status, run.json["task"], finding["target"], finding["mode"]) == (1, "multi-label", TARGET, "label-off")
+    untrojan.repair(
+        STORED / "label-off", SHAPES, tmp_path / "m", tmp_path / "found" / "trigger.safetensors", effort="quick"
     )
-    (finding,) = run.json["scan"]["findings"]
-    assert (run.json["scan"]["task"], finding["target"], finding["mode"]) == ("multi-label", TARGET, "label-off")
-    assert load_backdoor(tmp_path / "m.report" / "trigger.safetensors", (3, 32, 32)).off
     before, after = (
         untrojan.evaluate(one, SHAPES, true_backdoor("label-off")) for one in (STORED / "label-off", tmp_path / "m")
     )
