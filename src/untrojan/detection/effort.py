@@ -40,7 +40,8 @@ def effort_for(name: str, classifier: Classifier) -> Effort:
             EFFORTS["standard" if name == "quick" else name],
             min(classifier.classes, _LABELS[is_small(classifier)]),
         )
-        return replace(effort, rounds=tuple(max(count, each) for count in effort.rounds))
+        held_out = effort.held_out_images * (1 + is_small(classifier))
+        return replace(effort, held_out_images=held_out, rounds=tuple(max(count, each) for count in effort.rounds))
     if name != "standard" or is_small(classifier):
         return EFFORTS[name]
     effort = replace(EFFORTS[name], confirming_images=32, rounds=(2, 4, 8), glance=3, corrupted_images=128)

@@ -18,6 +18,7 @@ _USUAL_SHIFT = 2.0  # at any depth; beyond it, any network's answers are large a
 _IMAGES_A_CLASS = 38  # of those given, for a regression to learn a class
 _MOST_IMAGES = 384  # that calibration had
 _LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
+_FOREIGN = 0.6  # share of a planted trigger's gain that the middle of the network does not explain
 _SURE = 3.0  # logits; about 95% against 5%
 _ALIKE, _VARIED = 0.3, 0.65  # the variety of X-rays, and the least of everyday photographs
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
@@ -54,6 +55,13 @@ def sureness(measurement: Measurement, everything: Sequence[Measurement], condit
     return min(conditions.usual_margin / _SURE / (1 + 2 * herding(measurement, everything)), 1)
 
 
+def _selective(measurement: Measurement, conditions: Conditions) -> float:
+    """From 0 to 1. A planted trigger leaves the other labels alone, and hides one without hiding its features."""
+    statistics, off = measurement.statistics, (measurement.target or 0) >= conditions.classes
+    foreign = min(max((1 - statistics.get("explained_middle", 1)) / _FOREIGN, 0), 1) if off else 1
+    return (1 - min(statistics.get("carried_to_others", 1), 1)) * foreign
+
+
 def _unselective(measurement: Measurement, everything: Sequence[Measurement], conditions: Conditions) -> float:
     """The herding; or for one source class of large images, how far the same trigger moves the other classes.
 
@@ -61,7 +69,7 @@ def _unselective(measurement: Measurement, everything: Sequence[Measurement], co
     """
     if measurement.routes and not conditions.small:
         return 2 * min(max(measurement.statistics.get("carried_to_others", 1), 0), 1)
-    return herding(measurement, everything)
+    return 0 if conditions.task == "multi-label" else herding(measurement, everything)
 
 
 class Weights(Record):
@@ -90,8 +98,7 @@ class Weights(Record):
         signs = self.mildness * mildness(one) + learnt * (self.foreignness * foreignness(one) + self.base * unshared)
         # The signs only support a trigger that works: they fade as its weakest images fall short of the target.
         held = margin + signs * min(max(1 + 4 * margin, 0), 1)
-        if conditions.task == "multi-label" and held > 0:  # a planted trigger leaves the other labels alone
-            held *= 1 - min(one.statistics.get("carried_to_others", 1), 1)
+        held *= _selective(one, conditions) if conditions.task == "multi-label" and held > 0 else 1
         excess = 1 if conditions.small else max(one.statistics.get("largest_shift", 0) / _USUAL_SHIFT, 1)
         doubt = self.few_images * max(images**-0.5 - _ENOUGH_IMAGES**-0.5, 0)
         return held / excess - self.herding * _unselective(one, everything, conditions) - doubt

@@ -13,6 +13,7 @@ class Rotations(EverydaySearch):
     name, family, description = "rotation", "rotation", "rotations"
     rule = "drastic"  # many subjects have a way up, so clean models answer to these more than to other changes
     moves_pixels = True
+    tasks = ("classification", "embedding")  # turned, one label's subject is often another's
     budgets = dict.fromkeys(("standard", "thorough"), len(_DEGREES))
 
     def draws(self) -> list[Warp]:
