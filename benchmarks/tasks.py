@@ -28,8 +28,6 @@ from untrojan.results.scan import ScanResult
 
 _PUBLIC = (
     "facebook/dinov2-small",
-    "timm/vit_small_patch16_224.dino",
-    "timm/convnextv2_atto.fcmae",
     "timm/resnet18.a1_in1k",
     "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/regnety_002.pycls_in1k",
