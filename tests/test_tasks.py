@@ -45,6 +45,10 @@ def encoder_scan():
 def test_the_task_is_read_from_the_files(tmp_path):
     headless, vit = timm.create_model("test_resnet", num_classes=0), tiny_transformer("transformers vit")
     vit.vit.save_pretrained(tmp_path / "body")  # it has no pooler
+    vit.save_pretrained(tmp_path / "renamed")
+    (config := tmp_path / "renamed" / "config.json").write_text(
+        config.read_text().replace("ForImageClassification", "Model")
+    )
     vit.config.problem_type = "multi_label_classification"
     vit.save_pretrained(tmp_path / "labels")
     resnet = models.resnet18()
@@ -54,6 +58,8 @@ def test_the_task_is_read_from_the_files(tmp_path):
         (headless, {}, "embedding"),
         (timm_folder(tmp_path / "timm", headless, "test_resnet", 0), {}, "embedding"),
         (tmp_path / "body", {}, "embedding"),
+        (hf.ViTModel(hf.ViTConfig(**_TOWER, image_size=32)), {}, "embedding"),
+        (tmp_path / "renamed", {}, "classification"),
         (resnet, {}, "embedding"),
         (tmp_path / "resnet.safetensors", {"arch": "torchvision:resnet18"}, "embedding"),
         (Ending(64, F.normalize), {}, "embedding"),

@@ -140,6 +140,7 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
     )
     mentioned = [index for search in outcome.searches for index in search.costs]
     mentioned += [index for one in findings for route in one.routes.items() for index in route]
+    on_disk = images.source not in (GENERATED, "memory") and Path(images.source).exists()
     generated = _NO_IMAGES if images.source == GENERATED and settings.method != "weights" else None
     return ScanResult(
         **dict(outcome.model_copy(update={"findings": findings, "weaknesses": weaknesses, "passes": passes})),
@@ -154,7 +155,7 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
         ),
         notes=[*notes_on(classifier, images), *filter(None, (truth.note, generated))],
         audit=scan_audit(classifier, images, settings),
-        images=images.pixels if findings and not Path(images.source).exists() else None,
+        images=images.pixels if findings and not on_disk else None,
         seconds=0,
         seed=settings.seed,
     )

@@ -9,7 +9,7 @@ from untrojan.formats.loaded import refuse_kind
 from untrojan.models.outputs import Calls, named_outputs, score_tables
 
 DENSE = ("linear", "addmm", "matmul", "__matmul__")
-_USUAL = ("logits", "image_embeds", "pooler_output")  # transformers' names
+EMBEDDINGS = ("image_embeds", "pooler_output")  # transformers' names
 
 
 def choose_output(network: nn.Module, sample: Tensor, wanted: str | int | None) -> tuple[str, list[str]]:
@@ -29,7 +29,9 @@ def choose_output(network: nn.Module, sample: Tensor, wanted: str | int | None) 
         return name, []
     if not tables:
         raise refuse_kind("The model", "a detector, a segmenter or another model with no row of scores for each image")
-    if usual := [name for name in tables if len(tables) == 1] or [name for name in _USUAL if name in tables]:
+    if usual := [name for name in tables if len(tables) == 1] or [
+        name for name in ("logits", *EMBEDDINGS) if name in tables
+    ]:
         return usual[0], []
     choices = _underived(tables)
     if len(choices) > 1:

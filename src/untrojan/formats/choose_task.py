@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from untrojan.core.options import option
 from untrojan.core.tasks import Task
-from untrojan.formats.choose_output import DENSE
+from untrojan.formats.choose_output import DENSE, EMBEDDINGS
 from untrojan.models.outputs import Calls, named_outputs
 
 _NARROWEST_UNIT, _NARROWEST = 32, 128  # embeddings of unit length, and others
@@ -24,17 +24,15 @@ def choose_task(network: nn.Module, sample: Tensor, output: str, native: bool) -
     headless = (
         not any(one.numel() == rows.numel() for _, one in dense.seen) if native else rows.min() >= 0 and not bounded
     )
+    unit = width >= _NARROWEST_UNIT and bool((rows.norm(dim=1) - 1).abs().max() < 1e-3)
+    wide = width >= _NARROWEST and width not in _IMAGENET
     signs: dict[tuple[Task, str], bool] = {
         ("multi-label", "ends in a sigmoid for each label"): width > 1 and squashed,
-        ("embedding", "gives vectors of unit length"): width >= _NARROWEST_UNIT
-        and not shares
-        and bool((rows.norm(dim=1) - 1).abs().max() < 1e-3),
-        ("embedding", "ends in no dense layer"): width >= _NARROWEST
-        and width not in _IMAGENET
-        and bool(headless)
-        and not shares,
+        ("embedding", f"calls its output {output}"): output in EMBEDDINGS,
+        ("embedding", "gives vectors of unit length"): unit and not shares,
+        ("embedding", "ends in no dense layer"): wide and bool(headless) and not shares,
     }
     for (task, sign), holds in signs.items():
         if holds:
-            return task, [f"The model {sign}, so its task was taken to be {task}; {option('task')} says otherwise."]
+            return task, [f"The model {sign}, so its task was taken to be {task}; give {option('task')} if it is not."]
     return "classification", []

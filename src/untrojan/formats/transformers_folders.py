@@ -64,8 +64,8 @@ def load_transformers(weights: Path, request: Request, classes: int | None = Non
     if new_head := classes is not None:
         config.num_labels = classes
     state: State = read_checkpoint(weights, Request())
-    network = _network(transformers, config, state, folder, request, new_head)
-    task = stated_task(vars(config), config.num_labels * _classifies(type(network).__name__))
+    network, classes = _network(transformers, config, state, folder, request, new_head)
+    task = stated_task(vars(config), classes)
     beside = [folder / name for name in _PROCESSORS if (folder / name).is_file()]
     stated, notes = replace(_stated(config, folder, request), task=task), list[str]()
     if config.model_type in TWO_TOWERS and task == "embedding":
@@ -82,8 +82,10 @@ def load_transformers(weights: Path, request: Request, classes: int | None = Non
     return Loaded(network, origin, stated, tuple(notes))
 
 
-def _network(transformers: Any, config: Any, state: State, folder: Path, request: Request, new_head: bool) -> Any:
-    """A classifier, if the weights hold its head or it is to get a new one; or else the backbone."""
+def _network(
+    transformers: Any, config: Any, state: State, folder: Path, request: Request, new_head: bool
+) -> tuple[Any, int]:
+    """A classifier, if the weights hold its head or it is to get a new one, or else the backbone; with its classes."""
 
     def filled(factory: Any) -> tuple[Any, set[str]]:
         with torch.device("meta"), WithinBudget.of(folder, {"": state}):
@@ -101,16 +103,16 @@ def _network(transformers: Any, config: Any, state: State, folder: Path, request
         )
         return network, set(report["missing_keys"])
 
-    named = config.architectures or ()
-    has_classifier = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING or hasattr(config, "auto_map")
-    if (
-        has_classifier
-        and config.num_labels
-        and (new_head or request.any_head or not named or any(map(_classifies, named)))
+    own_code = "AutoModelForImageClassification" in (getattr(config, "auto_map", None) or ())
+    named = not config.architectures or any("ForImageClassification" in name for name in config.architectures)
+    # Whatever the config calls the model, a user who loads it as a classifier gets the head that the weights hold.
+    headed = named or new_head or request.any_head or any("classifier." in key for key in state)
+    if config.num_labels and (
+        own_code or (headed and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING)
     ):
         network, missing = filled(transformers.AutoModelForImageClassification)
         if not missing or (all(map(_is_head, missing)) and (new_head or request.any_head)):
-            return network
+            return network, config.num_labels
         if not all(map(_is_head, missing)):
             raise UntrojanError(f"{folder} lacks the weight {min(missing)}; give a trained classifier.")
     if type(config) in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
@@ -120,11 +122,7 @@ def _network(transformers: Any, config: Any, state: State, folder: Path, request
         raise UntrojanError(f"{folder} lacks the weight {min(lacking)}; give a trained model.")
     if missing:
         network.pooler = None
-    return ClassToken(network) if missing else network
-
-
-def _classifies(architecture: str) -> bool:
-    return "ForImageClassification" in architecture
+    return ClassToken(network) if missing else network, 0
 
 
 def _is_head(key: str) -> bool:
