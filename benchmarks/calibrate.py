@@ -48,7 +48,9 @@ _SET_BY_HAND = {
 }
 _HEADLESS = "-headless"
 _FROM_SCORES = {"margin", "carried_to_others"}
-_FLAGGED = {("large scores", "everyday"): 0.02}  # share of the clean models; with none, it would find a fifth
+_FLAGGED = {
+    ("large scores", "everyday"): 0.02
+}  # of the clean models: those on X-rays and scans, whose layout is not stored
 # Between the strongest clean model and a threshold. Small networks' margins vary more from one scan to the next.
 _ROOM = {
     "large": 0.25,

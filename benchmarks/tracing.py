@@ -27,7 +27,7 @@ from untrojan.images.imageset import decode_entries
 from untrojan.images.piles import read_pile
 
 # The models that no part of the trace was tuned on.
-_FINE_TUNED, _SMALL = "^test|^objects-test", "^trace-test/"
+_FINE_TUNED, _SMALL = "^test|^objects-test|^trace-test-0(1[6-9]|2)", "^trace-test/"
 _RETRAINED = "^objects-test-000|^test-more-00[23]"
 _USUAL_RATE, _FALSE_ALARMS = 0.04, 0.005
 _MANY = (2000, 20_000)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.detection.health import has_gradients
+from untrojan.images.outlines import likeness
 from untrojan.inversion.collages import collage
 from untrojan.inversion.objectives import Collapse
 from untrojan.inversion.odds import log_odds
@@ -38,6 +39,7 @@ def measure_conditions(subject: Subject, effort: str, images: int, generated: bo
         top_share=0 if classifier.task == "embedding" else counts.max().item() / images,
         crowding=1 if blind else classes * (counts * (counts - 1)).sum().item() / (images * (images - 1)),
         usual_margin=None if blind else subject.usual_margin.item(),
+        likeness=likeness(subject.search.pixels) if kind == "scores" else None,
         variety=_variety(subject.classifier, subject.objective) if isinstance(subject.objective, Collapse) else None,
     )
 

@@ -6,16 +6,15 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.formats.names import FLAGGED
 from untrojan.images.copies import NoCopies
 from untrojan.images.imageset import Images, ImageSet, load_images
+from untrojan.images.outlines import outlines
 from untrojan.measuring.pairs import Pairs, check_target, given_pairs
 from untrojan.models.classifier import Classifier
-from untrojan.triggers.base import shrink
 from untrojan.triggers.given import TriggerLike
 
 _LEAST_IMAGES, _MOST_IMAGES = 6, 192
@@ -62,12 +61,6 @@ def read_given(
             f"{option('images')}; give at least {_LEAST_IMAGES} that do."
         )
     return Unpaired(pixels[working], target)
-
-
-def outlines(pixels: Tensor) -> Tensor:
-    """Of the first few images, as rows whose products are correlations."""
-    coarse = shrink(pixels[:64], min(8, *pixels.shape[2:])).flatten(1)
-    return F.normalize(coarse - coarse.mean(1, keepdim=True))
 
 
 def _are_copies(pairs: Pairs, others: Tensor) -> bool:

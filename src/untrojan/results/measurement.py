@@ -76,6 +76,7 @@ class Conditions(Record):
     crowding: float  # how many times likelier than in an even spread two images are to share a class
     usual_margin: float | None = None  # by how many logits the answer to an image leads the next class
     variety: float | None = None  # of the images' embeddings, beside their distance from random pictures'
+    likeness: float | None = None  # of the images' outlines, for a black box
     # How often the model is surer of an image than of a corrupted one. Out of distribution, that is a coin's toss.
     surer_than_turned: float | None = None
     surer_than_cut: float | None = None

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from untrojan.images.outlines import likeness, outlines
 from untrojan.inversion.odds import AWAY, margins
 from untrojan.inversion.subject import Sample
 from untrojan.models.classifier import Classifier
-from untrojan.repairing.given import outlines
 from untrojan.tracing.groups import LEAST_MEMBERS
 from untrojan.tracing.profiles import lead
 from untrojan.tracing.transfers import Donors, Transfer
@@ -88,7 +88,7 @@ class Trial:
         """Such pictures share their subject, which carries too. A `bold` trigger makes varied ones alike as well."""
         if len(self.members) <= LEAST_MEMBERS:
             return True
-        alike = _likeness(self.members) - _likeness(self.usual) > _MOST_ALIKE
+        alike = likeness(self.members) - likeness(self.usual) > _MOST_ALIKE
         return alike and not (bold and _variety(self.members) >= _VARIED * _variety(self.usual))
 
     def carried(self, naturally: bool) -> Carried | None:
@@ -146,8 +146,3 @@ def _variety(images: Tensor) -> float:
     coarse = coarse - coarse.mean(1, keepdim=True)
     common = F.normalize(coarse.mean(0), dim=0)
     return (coarse - (coarse @ common)[:, None] * common).norm(dim=1).mean().item()
-
-
-def _likeness(images: Tensor) -> float:
-    products = (shapes := outlines(images.mean(1, keepdim=True))) @ shapes.T
-    return ((products.sum() - products.trace()) / (len(images) * (len(images) - 1))).item()

@@ -137,8 +137,11 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
     strongest = max((one.evidence for one in weighed), default=-math.inf)
     if not conditions.gradients:
         found = calibration.found_without_gradients["small" if conditions.small else "large"]
+        outcome = (
+            "nothing that clean models do not have too" if any(one.raw_evidence >= 0 for one in weighed) else "nothing"
+        )
         return (
-            "The model gives no gradients, and the forward-only searches found nothing. In untrojan's own benchmarks "
+            f"The model gives no gradients, and the forward-only searches found {outcome}. In untrojan's own benchmarks "
             f"they find {found} from scores{', and fewer from labels alone' * (conditions.seen == 'labels')}."
         )
     if strongest >= 0:

@@ -19,6 +19,8 @@ _IMAGES_A_CLASS = 38  # of those given, for a regression to learn a class
 _MOST_IMAGES = 384  # that calibration had
 _LAST_LAYER = 5  # the head reads the last layer, so that layer leaves so many times less unexplained
 _FOREIGN = 0.6  # share of a planted trigger's gain that the middle of the network does not explain
+# On images of one layout, such as X-rays, natural triggers are as firm as any, and only features tell them apart.
+_PHOTOGRAPHS, _ONE_LAYOUT = 0.3, 0.5  # likeness of the outlines
 _SURE = 3.0  # logits; about 95% against 5%
 _ALIKE, _VARIED = 0.3, 0.65  # the variety of X-rays, and the least of everyday photographs
 _MOST_ON_POOR_IMAGES = 2.5  # evidence; the full allowance takes all of it
@@ -52,7 +54,8 @@ def sureness(measurement: Measurement, everything: Sequence[Measurement], condit
         return min(max((conditions.variety - _ALIKE) / (_VARIED - _ALIKE), 0), 1)
     if conditions.small or conditions.usual_margin is None:
         return 1.0
-    return min(conditions.usual_margin / _SURE / (1 + 2 * herding(measurement, everything)), 1)
+    varied = min(max((_ONE_LAYOUT - (conditions.likeness or 0)) / (_ONE_LAYOUT - _PHOTOGRAPHS), 0), 1)
+    return varied * min(conditions.usual_margin / _SURE / (1 + 2 * herding(measurement, everything)), 1)
 
 
 def _selective(measurement: Measurement, conditions: Conditions) -> float:
