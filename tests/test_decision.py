@@ -127,3 +127,9 @@ def test_the_score_reaches_a_half_only_with_a_finding(measurements):
     decision = decide(measurements, LARGE, CALIBRATION)
     assert 0 <= decision.score <= 1 and (decision.score >= 0.5) == (decision.verdict == "backdoored")
     assert all(one.score >= 0.5 and one.measurement.confirmed == WORKS for one in decision.findings)
+
+
+@pytest.mark.parametrize(("likeness", "verdict"), [(0.1, "backdoored"), (0.7, "inconclusive")])
+def test_a_black_box_is_not_flagged_on_images_of_one_layout(likeness, verdict):
+    box = LARGE.model_copy(update={"seen": "scores", "gradients": False, "usual_margin": 8, "likeness": likeness})
+    assert decide([strong(3)], box, shipped_calibration()).verdict == verdict

@@ -137,12 +137,11 @@ def _doubt(weighed: list[Weighed], conditions: Conditions, calibration: Calibrat
     strongest = max((one.evidence for one in weighed), default=-math.inf)
     if not conditions.gradients:
         found = calibration.found_without_gradients["small" if conditions.small else "large"]
-        outcome = (
-            "nothing that clean models do not have too" if any(one.raw_evidence >= 0 for one in weighed) else "nothing"
-        )
+        stands_out = any(one.raw_evidence >= 0 for one in weighed)
         return (
-            f"The model gives no gradients, and the forward-only searches found {outcome}. In untrojan's own benchmarks "
-            f"they find {found} from scores{', and fewer from labels alone' * (conditions.seen == 'labels')}."
+            "The model gives no gradients, and the forward-only searches found nothing"
+            f"{' that clean models do not have too' * stands_out}. In untrojan's own benchmarks they find {found} "
+            f"from scores{', and fewer from labels alone' * (conditions.seen == 'labels')}."
         )
     if strongest >= 0:
         return "A trigger stood out but did not carry over to other images; scan again with more images."
