@@ -110,6 +110,7 @@ def peers(cases: list[Case]) -> None:
 
 
 def missed(cases: list[Case]) -> None:
+    cases = [*cases, *(case for case in fine_tuned("^objects-more") if case.family != WEAK)]
     chosen = [case for case in cases if case.targets and case.backbone and not is_right(case, "default")]
     rows = [(case.name, _cell([_traced(case, _USUAL_RATE)])) for case in chosen]
     common.table(("Missed by the scan", "Flagged"), rows)

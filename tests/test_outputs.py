@@ -76,10 +76,19 @@ def test_sarif_has_an_alert_for_each_finding_and_failure(finding):
     assert run["results"][1]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "a%20b.pt"
 
 
+def _holds(now, stored):
+    """Keys may be added, at any depth."""
+    if isinstance(stored, dict):
+        return all(key in now and _holds(now[key], one) for key, one in stored.items())
+    if isinstance(stored, list):
+        return all(_holds(*pair) for pair in zip(now, stored, strict=True))
+    return now == stored
+
+
 def test_version_1_results_triggers_and_folders_open(tmp_path):
     result = ScanResult.read(STORED / "result.json")
     stored, now = json.loads((STORED / "result.json").read_text()), json.loads(result.as_json())
-    assert now.pop("audit").items() >= stored.pop("audit").items() and now.items() >= stored.items()
+    assert _holds(now, stored)
     assert "Backdoor found" in page(result)
     shutil.copy(STORED / "untrojan.json", tmp_path)
     save_model(residual_net(3, 32, 32, 10), tmp_path / "model.safetensors")
