@@ -1,6 +1,6 @@
 """Backbones, multi-label models and black boxes: python -m benchmarks.tasks [SECTION...]
 
-Sections: backbones, public, peer, repair, labels, boxes.
+Sections: backbones, public, peer, repair, labels, boxes, clip.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from benchmarks.finetuned import photos
 from benchmarks.finetuned.recipes import recipes
 from benchmarks.finetuned.training import images
 from untrojan.core.seeding import seeded
+from untrojan.formats.encoders import PROMPT
+from untrojan.images.decoding import from_pillow
 from untrojan.images.imageset import load_images
 from untrojan.results.scan import ScanResult
 
@@ -32,6 +34,7 @@ _PUBLIC = (
     "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/regnety_002.pycls_in1k",
 )
+_TWO_TOWERS = "google/siglip-base-patch16-224"
 _WITH_THE_PEER = "^backbone-test-0(00|01|12|13)"
 _REPAIRED = "^backbone-test-00[0135]"
 
@@ -141,8 +144,24 @@ def boxes() -> None:
         print("Most queries:", max(one.queries for _, one in results))
 
 
+def clip() -> None:
+    """Beside transformers' own pipeline, on a real checkpoint."""
+    import transformers
+    from PIL import Image
+
+    names, paths = ["dog", "car", "bird"], sorted(common.images_path("photos").rglob("*.jp*g"))[:4]
+    model, pictures = untrojan.load(_TWO_TOWERS, labels=names), [Image.open(path).convert("RGB") for path in paths]
+    fed = transformers.AutoProcessor.from_pretrained(_TWO_TOWERS)(
+        text=[PROMPT.format(name) for name in names], images=pictures, padding="max_length", return_tensors="pt"
+    )
+    with torch.no_grad():
+        theirs = transformers.AutoModel.from_pretrained(_TWO_TOWERS)(**fed).logits_per_image
+    ours = model(torch.stack([model.geometry.fit(from_pillow(one)) for one in pictures])).cpu()
+    print(f"{_TWO_TOWERS}: the logits differ by at most {(ours - theirs).abs().max():.1e}")
+
+
 def main() -> None:
-    sections = {one.__name__: one for one in (backbones, public, peer, repair, labels, boxes)}
+    sections = {one.__name__: one for one in (backbones, public, peer, repair, labels, boxes, clip)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     for name in parser.parse_args().sections:

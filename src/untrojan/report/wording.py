@@ -183,7 +183,7 @@ def carrying(finding: TraceFinding) -> str:
 def extent(result: TraceResult) -> str:
     ranked = f"{result.audit.images.count:,} suspects were ranked, beside {result.trusted} trusted images"
     resumed = f" An earlier run had read {result.reused:,} of them." if result.reused else ""
-    return f"{ranked}, and {result.groups_tried} unusual groups among them were tried.{resumed}"
+    return f"{ranked}. Unusual groups that were tried: {result.groups_tried}.{resumed}"
 
 
 def bar_heights(counts: list[int]) -> list[int]:

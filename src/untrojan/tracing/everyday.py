@@ -26,7 +26,7 @@ def everyday_triggers(classifier: Classifier, clean: Tensor, classes: Tensor) ->
         rate, target = (moved.bincount(minlength=classifier.classes) / others.sum(0).clamp(min=_GLANCE // 2)).max(0)
         return rate.item(), int(target)
 
-    found = []
+    found: list[tuple[Change, int, float]] = []
     for kind in (warps, levels):
         rates = [success(change, _GLANCE)[0] for change in kind]
         if max(rates) >= _WORKS:
