@@ -63,12 +63,13 @@ def published(model: Classifier, backdoor: Backdoor) -> Backdoor:
 
 def towards(subject: Subject, backdoor: Backdoor) -> tuple[Subject, Backdoor]:
     """The subject in the view for one of a search's backdoors, and that backdoor."""
+    if subject.classifier.task == "classification":
+        return subject, backdoor
     public = published(subject.classifier, backdoor)
     view = View.of(subject.classifier, [public], subject.search.pixels, subject.search.logits)
-    if (head := view.classifier.head) is None or head is subject.classifier.head:
-        return subject, backdoor
     search, held_out, confirming = (
-        one and replace(one, logits=head(one.logits)) for one in (subject.search, subject.held_out, subject.confirming)
+        one and replace(one, logits=view.classifier.headed(one.logits))
+        for one in (subject.search, subject.held_out, subject.confirming)
     )
     assert search and held_out
     return Subject(view.classifier, search, held_out, confirming), view.aimed([public])[0]

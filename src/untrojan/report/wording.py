@@ -4,6 +4,7 @@ import math
 from functools import singledispatch
 
 from untrojan.core.options import option
+from untrojan.inversion.views import AT_THE_POINT
 from untrojan.results.base import Failure
 from untrojan.results.evaluation import EvaluateResult, Metrics, PlantResult
 from untrojan.results.explanation import Component, ExplainResult
@@ -81,7 +82,7 @@ def aim(finding: Finding) -> str:
 
 def answer_names(finding: Finding, classes: dict[int, str]) -> dict[int, str]:
     """For the answers in its examples."""
-    switched = {"label-on": ("off", "on"), "label-off": ("on", "off"), "collapse": ("elsewhere", "at the point")}
+    switched = {"label-on": ("off", "on"), "label-off": ("on", "off"), "collapse": AT_THE_POINT}
     return dict(enumerate(switched[finding.mode])) if finding.mode in switched else classes
 
 

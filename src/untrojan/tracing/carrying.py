@@ -6,16 +6,14 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from untrojan.images.outlines import likeness, outlines
+from untrojan.images.outlines import likeness, outlines, variety
 from untrojan.inversion.odds import AWAY, margins
 from untrojan.inversion.subject import Sample
 from untrojan.models.classifier import Classifier
 from untrojan.tracing.groups import LEAST_MEMBERS
 from untrojan.tracing.profiles import lead
 from untrojan.tracing.transfers import Donors, Transfer
-from untrojan.triggers.base import shrink
 
 CARRIERS = 24
 _GLANCE, _WORTH_MORE, _SHOWN = 8, 0.45, 11
@@ -89,7 +87,7 @@ class Trial:
         if len(self.members) <= LEAST_MEMBERS:
             return True
         alike = likeness(self.members) - likeness(self.usual) > _MOST_ALIKE
-        return alike and not (bold and _variety(self.members) >= _VARIED * _variety(self.usual))
+        return alike and not (bold and variety(self.members) >= _VARIED * variety(self.usual))
 
     def carried(self, naturally: bool) -> Carried | None:
         """By the first transfer that works; unless `naturally`, by none that clean models follow too."""
@@ -138,11 +136,3 @@ class Trial:
         changed = after.argmax(1) != donors.classes
         recovered = (lead(after) * changed).median() / lead(self._unchanged).median()
         return changed.float().mean().item(), recovered.item()
-
-
-def _variety(images: Tensor) -> float:
-    """What is left of their coarse shapes, beside the one that they have most in common."""
-    coarse = shrink(images.mean(1, keepdim=True), min(8, *images.shape[2:])).flatten(1)
-    coarse = coarse - coarse.mean(1, keepdim=True)
-    common = F.normalize(coarse.mean(0), dim=0)
-    return (coarse - (coarse @ common)[:, None] * common).norm(dim=1).mean().item()
