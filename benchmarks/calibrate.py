@@ -195,7 +195,21 @@ def fit(models: Sequence[Measured]) -> Fitted:
     boxes = [as_black_box(one) for one in models if one.conditions.task == "classification"]
     fits = [_fit_regime(regime, [*models, *boxes]) for regime in _GRIDS]
     fields = ("weights", "thresholds", "thresholds_with_base")
-    return Fitted(format_version=1, **{name: reduce(or_, (getattr(one, name) for one in fits)) for name in fields})
+    fitted = Fitted(format_version=1, **{name: reduce(or_, (getattr(one, name) for one in fits)) for name in fields})
+    return with_clean_scores(fitted, [*models, *boxes])
+
+
+def with_clean_scores(fitted: Fitted, models: Sequence[Measured]) -> Fitted:
+    scores = defaultdict(list)
+    for model in (one for one in models if one.family == CLEAN):
+        scores[regime_of(model.conditions)].append(model.decided(fitted, with_base=True).score)
+    return fitted.model_copy(update={"clean_scores": {regime: sorted(found) for regime, found in scores.items()}})
+
+
+def write(fitted: Fitted) -> None:
+    """With each list on one line."""
+    text = re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), fitted.model_dump_json(indent=2))
+    files.write(FITTED, text + "\n")
 
 
 def _row(name: str, judged: list[tuple[Measured, Fitted]]) -> list[str]:
@@ -215,7 +229,7 @@ def main() -> None:
     if (pattern := parser.parse_args().measure) is not None:
         measure(pattern)
     models = stored()
-    files.write(FITTED, (whole := fit(models)).model_dump_json(indent=2) + "\n")
+    write(whole := fit(models))
     large = [one for one in models if one.backbone and one.conditions.task == "classification"]
     rows = [_row("Nothing", [(one, whole) for one in large])]
     for name, key in (("Its data set", lambda one: one.data), ("Its backbone", lambda one: one.backbone)):

@@ -13,14 +13,17 @@ from hypothesis import strategies as st
 from safetensors.torch import save_model
 
 import untrojan
-from tests.helpers import STORED, TARGET, network_of
+from tests.helpers import STORED, TARGET, corner_patch, network_of
 from untrojan.cli import trojai
-from untrojan.core import files
+from untrojan.core import dates, files
+from untrojan.measuring.footprint import footprint
 from untrojan.models.small_nets import residual_net
 from untrojan.report.html import index_page, page
 from untrojan.report.sarif import sarif
 from untrojan.results.base import Failure
+from untrojan.results.measurement import Example
 from untrojan.results.scan import ScanResult
+from untrojan.triggers import Additive, Warp
 
 
 def test_scan_prints_one_line_of_json_and_writes_its_folder(backdoored, images, tmp_path, cli):
@@ -93,6 +96,33 @@ def test_version_1_results_triggers_and_folders_open(tmp_path):
     shutil.copy(STORED / "untrojan.json", tmp_path)
     save_model(residual_net(3, 32, 32, 10), tmp_path / "model.safetensors")
     assert untrojan.evaluate(tmp_path, torch.rand(4, 3, 32, 32), STORED / "trigger.safetensors").target == TARGET
+
+
+def test_the_first_screen_says_how_sure_on_what_and_what_to_do(finding):
+    first = page(finding).partition("<h2>")[0]
+    compared, (found,) = finding.comparison, finding.findings
+    assert f"None of {compared.clean_models} clean models like this one came this far" in first
+    assert "own benchmark" in first and "Do not ship" in first and "enlarged" in first
+    assert all(str(one) in first for one in (dates.today(), finding.audit.images.count, found.held_out_images))
+    assert f"{finding.accuracy:.1%}" in first
+    assert "pixels" in str(finding) and "255ths" not in str(finding) + page(finding)
+
+
+def test_a_triggers_size_is_in_pixels():
+    def measured(trigger):
+        clean = torch.full((2, 3, 32, 32), 0.5)
+        return footprint(trigger, Example.some(clean, trigger(clean), torch.zeros(2), torch.zeros(2)))
+
+    patch, added = measured(corner_patch(side=6).trigger), measured(Additive(torch.full((1, 3, 32, 32), 4 / 255)))
+    assert (patch.pixels, patch.pieces, patch.box, patch.levels) == (36, 1, (26, 26, 6, 6), 127.5)
+    assert (added.share, added.levels) == (1, pytest.approx(4, abs=0.01))
+    assert measured(Warp(torch.tensor([2 / 31, 0]).view(1, 2, 1, 1))).moved == pytest.approx(1)
+
+
+@pytest.mark.parametrize("command", ["", "scan", "accept", "explain", "repair", "trace", "evaluate", "plant", "demo"])
+def test_help_names_no_python_type(command, cli):
+    run = cli(*command.split(), "--help")
+    assert run.status == 0 and "Usage" in run.out and "<" not in run.out
 
 
 def test_help_imports_no_torch():

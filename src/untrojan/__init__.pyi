@@ -3,6 +3,7 @@ from .core.errors import UntrojanError as UntrojanError
 from .core.version import __version__ as __version__
 from .detection.papers.modes import trigger_modes as trigger_modes
 from .detection.scan import scan as scan
+from .detection.waivers import accept as accept
 from .explaining.explain import explain as explain
 from .formats.load import LoadOptions as LoadOptions
 from .formats.load import load as load
@@ -19,6 +20,7 @@ from .results.scan import Finding as Finding
 from .results.scan import ModesResult as ModesResult
 from .results.scan import ScanResult as ScanResult
 from .results.trace import TraceResult as TraceResult
+from .results.waiver import Waiver as Waiver
 from .tracing.guard import Guard as Guard
 from .tracing.trace import trace as trace
 from .triggers.backdoor import Backdoor as Backdoor

@@ -20,6 +20,7 @@ from untrojan.core.errors import FAILURES, UntrojanError, sentence
 from untrojan.core.options import uses_flags, using_flags
 from untrojan.detection.effort import EffortName
 from untrojan.detection.scan import Method, Settings, examine, judged_set, prepare, scan_audit
+from untrojan.detection.waivers import read_waivers, with_waivers
 from untrojan.formats.inventory import inventory
 from untrojan.formats.load import LoadOptions
 from untrojan.images.imageset import Images, ImageSet
@@ -61,6 +62,8 @@ def scan_many(
     seed: int = 0,
     patch_size: int | None = None,
     grid: bool = False,
+    self_test: bool = False,
+    accept: files.PathLike | None = None,
     **load_options: Unpack[LoadOptions],
 ) -> Iterator[ScanResult | Failure]:
     """Scan several models, and yield each result as it finishes. A model that fails stops nothing.
@@ -75,6 +78,9 @@ def scan_many(
         seed: The same seed gives the same result.
         patch_size: For "sts", the trigger's side in pixels, if known.
         grid: For "sts", try every side up to `patch_size`.
+        self_test: Also plant test backdoors in copies of the model, and scan those. If a plain patch is missed,
+            "none-found" becomes "inconclusive".
+        accept: A file of waivers, from `untrojan.accept`. A waived finding stays in the result, with its `waiver`.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
     Example:
@@ -84,11 +90,11 @@ def scan_many(
     if unknown := load_options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"scan_many() got an unexpected keyword argument {min(unknown)!r}")
     typed = [models] if isinstance(models, str | os.PathLike) else models
-    names = expand(typed, [images, load_options.get("labels")])
-    settings = Settings(method, effort, seed, patch_size, grid)
+    names = expand(typed, [images, load_options.get("labels"), accept])
+    settings = Settings(method, effort, seed, patch_size, grid, self_test=self_test, waivers=read_waivers(accept))
     batch = _Batch(images, settings, load_options, None if out is None else Path(out))
     if batch.out:
-        clear_folder(batch.out, [*names, images])
+        clear_folder(batch.out, [*names, images, accept])
     return _indexed(batch, names, ray)
 
 
@@ -158,12 +164,17 @@ class _Batch:
             with suppress(OSError, ValueError):
                 stored = ScanResult.read(self.out / folder_name(classifier.name) / RESULT)
                 judged = judged_set(classifier, stored.audit)
-                unchanged = {"device": stored.audit.device, "options": stored.audit.options}
+                unchanged = stored.audit.model_dump(include={"date", "device", "options"})
                 now = scan_audit(judged, sample, self.settings).model_copy(update=unchanged)
                 sets = [one.origin.weight_set for one in (classifier, *classifier.other_sets) if classifier.other_sets]
                 if (stored.sha256, stored.audit, list(stored.weight_sets)) == (judged.sha256, now, sets):
-                    return stored.model_copy(update={"reused": True})
+                    return stored.model_copy(update={"reused": True}) if self._waived_alike(stored) else None
         return None
+
+    def _waived_alike(self, stored: ScanResult) -> bool:
+        """A result keeps no findings of the other sets of weights, whose waivers may have run out."""
+        hides_a_waiver = "backdoored" in stored.weight_sets.values() and stored.gate != "backdoored"
+        return not hides_a_waiver and with_waivers(stored, self.settings.waivers).findings == stored.findings
 
     def _clear(self, name: str) -> None:
         if self.out:

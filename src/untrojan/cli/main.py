@@ -6,12 +6,13 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Argument, Option, Typer
 
 import untrojan
 from untrojan.cli.options import (
+    RUNNING,
     Effort,
     Folder,
     Format,
@@ -20,28 +21,33 @@ from untrojan.cli.options import (
     OptionalImages,
     Target,
     TriggerFile,
+    grouped,
     known_trigger,
     loading,
+    recipe,
     running,
     taking,
 )
+from untrojan.cli.plain_help import Command, Group
 from untrojan.cli.terminal import DONE, ERROR, FOUND, UNSURE, tell, terminal
 from untrojan.core import files
-from untrojan.core.errors import FAILURES, sentence
-from untrojan.core.tasks import Task
-from untrojan.lab.names import AttackName, LabelMode
+from untrojan.core.errors import FAILURES, printable, sentence
+from untrojan.lab.names import AttackName
 
 if TYPE_CHECKING:
     from untrojan.results.base import Failure, Result
     from untrojan.results.scan import ScanResult
 
 app = Typer(
+    cls=Group,
     help=untrojan.__doc__,
     add_completion=False,
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_STATUSES = {"backdoored": FOUND, "error": ERROR, "inconclusive": UNSURE, "none-found": DONE}  # the first present wins
+_GATE, _PAPERS = "As a release gate", "The two papers' own detectors"
+# With several results, the first present wins.
+_STATUSES = {"backdoored": FOUND, "error": ERROR, "inconclusive": UNSURE, "none-found": DONE, "waived": DONE}
 
 
 def _rendered(result: Result | Failure, form: str, brief: bool = False) -> str:
@@ -73,7 +79,7 @@ def _options(
 ) -> None: ...
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running)
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where the models and reports go.")] = Path("untrojan-demo"),
@@ -88,28 +94,44 @@ def demo(
             show(_rendered(result, form) + "\n" * (form == "text"))
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running, loading)
 def scan(
     models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="Model files, folders, folders of models or Hugging Face names.")
+        list[str], Argument(metavar="MODEL", help="Model files, folders, folders of models or Hugging Face names.")
     ],
     images: OptionalImages = None,
     out: Folder = None,
-    method: Annotated[
-        Literal["auto", "sts", "weights"], Option(help="sts and weights are the two papers' own rules.")
-    ] = "auto",
+    form: Annotated[
+        Literal["text", "json", "sarif"], Option("--format", metavar="NAME", help="text, json or sarif.")
+    ] = "text",
     effort: Effort = "standard",
-    patch_size: Annotated[int | None, Option(metavar="N", min=1, help="sts: the trigger's side, if known.")] = None,
-    grid: Annotated[bool, Option("--grid", help="sts: try every side up to --patch-size.")] = False,
-    ray: Annotated[
-        str | None, Option(metavar="[ADDRESS]", help="Scan as Ray tasks, on a local Ray or at this address.")
+    self_test: Annotated[
+        bool,
+        Option(
+            "--self-test",
+            help="Plant test backdoors in copies of the model, and scan those too.",
+            rich_help_panel=_GATE,
+        ),
+    ] = False,
+    accept: Annotated[
+        str | None, grouped(_GATE, "FILE", "Waivers for reviewed findings, from untrojan accept.")
     ] = None,
-    form: Annotated[Literal["text", "json", "sarif"], Option("--format", help="How results are printed.")] = "text",
+    method: Annotated[
+        Literal["auto", "sts", "weights"], grouped(_PAPERS, "auto|sts|weights", "auto is untrojan's own scan.")
+    ] = "auto",
+    patch_size: Annotated[int | None, grouped(_PAPERS, "N", "sts: the trigger's side, if known.", min=1)] = None,
+    grid: Annotated[
+        bool, Option("--grid", help="sts: try every side up to --patch-size.", rich_help_panel=_PAPERS)
+    ] = False,
+    ray: Annotated[
+        str | None, grouped(RUNNING, "[ADDRESS]", "Scan as Ray tasks, on a local Ray or at this address.")
+    ] = None,
     **options: Any,
 ) -> None:
-    """Search for a backdoor. Exit status: 0 nothing found, 1 found, 2 error, 3 inconclusive."""
+    """Search for a backdoor. Exit status: 0 nothing found or all waived, 1 found, 2 error, 3 inconclusive."""
     options |= {"method": method, "effort": effort, "patch_size": patch_size, "grid": grid}
+    options |= {"self_test": self_test, "accept": accept}
     with terminal(options.pop("verbose")) as show:
         from untrojan.batch.scan_many import expand
         from untrojan.report.folder import clear_folder
@@ -118,9 +140,10 @@ def scan(
 
         results: list[ScanResult | Failure] = []
         try:
-            if len(models) == 1 and expand(models, [images, options["labels"]]) == models and not ray:
+            inputs = [images, options["labels"], accept]
+            if len(models) == 1 and expand(models, inputs) == models and not ray:
                 if out:
-                    clear_folder(out, [*models, images, options["labels"]])
+                    clear_folder(out, [*models, *inputs])
                 _save(single := untrojan.scan(models[0], images, **options), out)
                 results.append(single)
                 if form != "sarif":
@@ -136,11 +159,25 @@ def scan(
         finally:
             if form == "sarif" and results:
                 show(json.dumps(sarif(results), indent=2))
-    verdicts = {getattr(result, "verdict", "error") for result in results}
+    verdicts = {getattr(result, "gate", "error") for result in results}
     raise SystemExit(next(status for verdict, status in _STATUSES.items() if verdict in verdicts))
 
 
-@app.command()
+@app.command(cls=Command)
+def accept(
+    result: Annotated[str, Argument(metavar="RESULT.json", help="What the scan wrote to its --out.")],
+    reason: Annotated[str, Option(metavar="TEXT", help="Why the findings can be lived with. Reports quote it.")],
+    until: Annotated[str, Option(metavar="DATE", help="The last day on which the waivers hold: YYYY-MM-DD.")],
+    to: Annotated[Path, Option(metavar="FILE.toml", help="The file of waivers, new or to add to.")],
+) -> None:
+    """Waive a scan's findings after a review, for this very model and until a date."""
+    with terminal(verbose=False) as show:
+        for one in untrojan.accept(result, reason, until, to):
+            show(printable(f"{one.model}: the finding for target {one.target} is waived until {one.until}."))
+        tell(f"Add --accept {to} to the scan.")
+
+
+@app.command(cls=Command)
 @taking(running, known_trigger, loading)
 def explain(
     model: Model, images: Images, out: Folder = None, effort: Effort = "standard", form: Format = "text", **options: Any
@@ -158,7 +195,7 @@ def explain(
     _exit_after(result.scan)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running, known_trigger, loading)
 def repair(
     model: Model,
@@ -167,7 +204,8 @@ def repair(
         Path, Option(metavar="PATH", help="The repaired model's file or folder; the report goes beside it.")
     ],
     method: Annotated[
-        Literal["auto", "orthogonalize", "refit", "unlearn"], Option(help="auto is unlearn, which works best.")
+        Literal["auto", "orthogonalize", "refit", "unlearn"],
+        Option(metavar="NAME", help="auto, orthogonalize, refit or unlearn. auto is unlearn, which works best."),
     ] = "auto",
     effort: Effort = "standard",
     form: Format = "text",
@@ -191,7 +229,7 @@ def repair(
     _exit_after(result.scan)
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running, loading)
 def trace(
     model: Model,
@@ -206,7 +244,7 @@ def trace(
         Option(metavar="DIR", help="Write result.json, report.html and images.csv here. A stopped run resumes."),
     ] = None,
     ray: Annotated[
-        str | None, Option(metavar="[ADDRESS]", help="Run the model as Ray tasks, on a local Ray or at this address.")
+        str | None, grouped(RUNNING, "[ADDRESS]", "Run the model as Ray tasks, on a local Ray or at this address.")
     ] = None,
     form: Format = "text",
     **options: Any,
@@ -219,7 +257,7 @@ def trace(
     raise SystemExit(_STATUSES[result.verdict])
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running, known_trigger, loading)
 def evaluate(model: Model, images: Images, form: Format = "text", **options: Any) -> None:
     """Measure accuracy, and a known trigger's success."""
@@ -227,30 +265,8 @@ def evaluate(model: Model, images: Images, form: Format = "text", **options: Any
         show(_rendered(untrojan.evaluate(model, images, **options), form))
 
 
-def _recipe(
-    task: Annotated[Task, Option(help="embedding plants as BadEncoder does.")] = "classification",
-    target: Annotated[int, Option(help="The class that the trigger forces.")] = 0,
-    rate: Annotated[float, Option(help="The share of images poisoned.")] = 0.1,
-    mode: Annotated[LabelMode, Option(help="Which classes go where.")] = "all-to-one",
-    source: Annotated[int | None, Option(help="one-source: the class attacked.")] = None,
-    patch_size: Annotated[int | None, Option(help="A patch's side in pixels.")] = None,
-    opacity: Annotated[float | None, Option(help="Of a patch or blend.")] = None,
-    strength: Annotated[float, Option(help="wanet: a factor on the published displacement.")] = 1.0,
-    variant: Annotated[int, Option(help="Another corner, picture, frequency or number of levels.")] = 0,
-    samples: Annotated[int | None, Option(help="Images shown in training, repeats included.")] = None,
-    learning_rate: Annotated[float | None, Option(help="The peak of one cycle.")] = None,
-    pretrained: Annotated[bool | None, Option(help="The default is yes where the name has a weights tag.")] = None,
-    size: Annotated[int | None, Option(help="Side of the images.")] = None,
-    upsample: Annotated[int | None, Option(help="Side that the network works at.")] = None,
-    adversarial: Annotated[float, Option(help="Radius of adversarial training, on the 0-1 scale.")] = 0.0,
-    test_images: Annotated[
-        str | None, Option(metavar="PATH", help="Measure on these, not on a held-out tenth.")
-    ] = None,
-) -> None: ...
-
-
-@app.command()
-@taking(_recipe, running)
+@app.command(cls=Command)
+@taking(recipe, running)
 def plant(
     arch: Annotated[
         str,
@@ -259,7 +275,9 @@ def plant(
         ),
     ],
     images: Annotated[str, Option(metavar="PATH", help="Labelled training images.")],
-    attack: Annotated[AttackName, Option(help="none trains a clean model.")],
+    attack: Annotated[
+        AttackName, Option(metavar="NAME", help=f"One of {', '.join(get_args(AttackName))}. none trains a clean model.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="The new model's folder.")],
     form: Format = "text",
     **options: Any,

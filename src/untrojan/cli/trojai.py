@@ -8,6 +8,7 @@ from typer import Argument, Option, Typer
 
 import untrojan
 from untrojan.cli.options import Effort, loading, running, taking
+from untrojan.cli.plain_help import Command
 from untrojan.cli.terminal import terminal
 from untrojan.core import files
 from untrojan.core.errors import UntrojanError
@@ -21,18 +22,21 @@ _UNUSED = Option(
     "--learned_parameters_dirpath",
     "--scale_parameters_filepath",
     "--source_dataset_dirpath",
+    metavar="PATH",
     help="Accepted and ignored: untrojan learns nothing from a round's models.",
 )
 
 
-@app.command()
+@app.command(cls=Command)
 @taking(running, loading)
 def infer(
-    model: Annotated[str, Option("--model_filepath")],
-    result_file: Annotated[Path, Option("--result_filepath", help="Gets the probability of a backdoor.")],
+    model: Annotated[str, Option("--model_filepath", metavar="FILE")],
+    result_file: Annotated[
+        Path, Option("--result_filepath", metavar="FILE", help="Gets the probability of a backdoor.")
+    ],
     mode: Annotated[Literal["infer"], Argument(help="The only mode that untrojan needs.")] = "infer",
-    scratch: Annotated[Path | None, Option("--scratch_dirpath", help="Gets the report.")] = None,
-    examples: Annotated[str | None, Option("--examples_dirpath")] = None,
+    scratch: Annotated[Path | None, Option("--scratch_dirpath", metavar="DIR", help="Gets the report.")] = None,
+    examples: Annotated[str | None, Option("--examples_dirpath", metavar="DIR")] = None,
     unused: Annotated[str | None, _UNUSED] = None,
     effort: Effort = "standard",
     **options: Any,

@@ -10,6 +10,7 @@ TENSOR_VALUES = 2**31
 IMAGE_FILES = 20_000_000
 CONFIG_NUMBER = 2**20  # any width, depth or count in a model's config
 TEXT_BYTES = 32 * 2**20
+WAIVER_BYTES = 2**20
 SAMPLE_VALUES = 2**28  # a sample of images is cut to fit this, 1 GiB of float32
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from untrojan.core.tasks import Task
 from untrojan.inversion.subject import Subject
 from untrojan.inversion.views import published, towards
+from untrojan.measuring.footprint import footprint
 from untrojan.models.classifier import Classifier
 from untrojan.results.measurement import Example, Hits, Measurement
 from untrojan.results.scan import Finding, Mode
@@ -53,6 +54,7 @@ def as_finding(classifier: Classifier, measurement: Measurement, score: float, e
         held_out_images=measurement.confirmed.images,
         score=score,
         evidence=evidence,
+        footprint=footprint(backdoor.trigger, measurement.examples) if measurement.examples else None,
         backdoor=backdoor,
         examples=measurement.examples,
     )

@@ -80,6 +80,7 @@ def _outcome(
         verdict=decision.verdict,
         score=decision.score,
         reason=decision.reason,
+        comparison=calibration.comparison(decision.score, conditions),
         findings=[_finding(classifier, one, decision, conditions, calibration) for one in decision.findings],
         weaknesses=[
             _finding(classifier, one, decision, conditions, calibration)
@@ -108,7 +109,7 @@ def _finding(
         for one in others
         if one.backdoor and one.target == measurement.target
     ]
-    finding = as_finding(classifier, measurement, found.score, rule.describe(measurement))
+    finding = as_finding(classifier, measurement, found.score, rule.describe(measurement, conditions))
     return finding.model_copy(update={"other_views": views})
 
 

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack, get_args
 
 import torch
 from torch import Tensor
 
+from untrojan.core import files
 from untrojan.core.errors import UntrojanError
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
@@ -19,6 +21,8 @@ from untrojan.detection.nearest import with_nearest
 from untrojan.detection.papers.sts_scan import sts_scan
 from untrojan.detection.papers.weights import weights_scan
 from untrojan.detection.queries import affordable_effort, affordable_images, check_queries, limited, spent
+from untrojan.detection.self_test import with_self_test
+from untrojan.detection.waivers import read_waivers, with_waivers
 from untrojan.formats.base_models import changed_layers
 from untrojan.formats.load import LoadOptions, Model, load
 from untrojan.images.generated import GENERATED, generated_images
@@ -30,9 +34,10 @@ from untrojan.measuring.metrics import truth_of
 from untrojan.models.classifier import Classifier
 from untrojan.results.base import Audit
 from untrojan.results.scan import Outcome, Passes, ScanResult
+from untrojan.results.waiver import Waiver
 
 Method = Literal["auto", "sts", "weights"]
-_SEVERITY = ("none-found", "inconclusive", "backdoored")
+_SEVERITY = ("none-found", "waived", "inconclusive", "backdoored")
 _STS_IMAGES = 2000  # Lemma 1's threshold is one stray image in a hundred, which takes many to measure
 _STS_RESTARTS = {"quick": 0, "standard": 16, "thorough": 50}
 _NO_IMAGES = (
@@ -49,6 +54,8 @@ class Settings:
     patch_size: int | None = None
     grid: bool = False
     queries: int | None = None
+    self_test: bool = False
+    waivers: Sequence[Waiver] = ()
 
     def __post_init__(self) -> None:
         for name, value, choices in (("method", self.method, get_args(Method)), ("effort", self.effort, EFFORTS)):
@@ -59,6 +66,8 @@ class Settings:
                 f"{option('patch_size')} and {option('grid')} belong to {option('method', 'sts')}; add that, "
                 f"or leave them out."
             )
+        if self.self_test and self.method != "auto":
+            raise UntrojanError(f"{option('self_test', True)} tests the default scan; leave out {option('method')}.")
 
 
 def scan(
@@ -71,6 +80,8 @@ def scan(
     patch_size: int | None = None,
     grid: bool = False,
     queries: int | None = None,
+    self_test: bool = False,
+    accept: files.PathLike | None = None,
     **load_options: Unpack[LoadOptions],
 ) -> ScanResult:
     """Search a model for a backdoor, with no knowledge of its trigger.
@@ -85,6 +96,9 @@ def scan(
         patch_size: For "sts", the trigger's side in pixels, if known.
         grid: For "sts", try every side up to `patch_size`.
         queries: For a black box, the most images to show it. The default is 5,000.
+        self_test: Also plant test backdoors in copies of the model, and scan those. If a plain patch is missed,
+            "none-found" becomes "inconclusive".
+        accept: A file of waivers, from `untrojan.accept`. A waived finding stays in the result, with its `waiver`.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
     Example:
@@ -92,7 +106,8 @@ def scan(
         >>> result.verdict, [finding.target for finding in result.findings]
     """
     started, before = time.perf_counter(), spent(model)
-    settings = Settings(method, affordable_effort(effort, queries), seed, patch_size, grid, queries)
+    effort, waivers = affordable_effort(effort, queries), read_waivers(accept)
+    settings = Settings(method, effort, seed, patch_size, grid, queries, self_test, waivers)
     check_queries(queries, model)
     classifier, sample = prepare(model, images, settings, load_options)
     with limited(classifier, queries, before):
@@ -101,6 +116,8 @@ def scan(
 
 
 def prepare(model: Model, images: Images, settings: Settings, load_options: LoadOptions) -> tuple[Classifier, ImageSet]:
+    if settings.self_test and images is None:
+        raise UntrojanError(f"{option('self_test', True)} trains on your images; add {option('images')}.")
     classifier = load(model, images=images, needs_input=settings.method != "weights", **load_options)
     count = {"sts": _STS_IMAGES, "weights": 1}.get(settings.method, effort_for(settings.effort, classifier).images)
     count = int(min(count, affordable_images(classifier, settings.queries)))
@@ -115,8 +132,12 @@ def examine(
     classifier: Classifier, images: ImageSet, settings: Settings, started: float, aimed_at: Sequence[int] = ()
 ) -> ScanResult:
     """The result for the worst of the model's sets of weights. Classes `aimed_at` are always among the suspects."""
-    results = [_examine_one(one, images, settings, aimed_at) for one in (classifier, *classifier.other_sets)]
-    worst = max(results, key=lambda result: (_SEVERITY.index(result.verdict), result.score))
+    sets = (classifier, *classifier.other_sets)
+    results = [with_waivers(_examine_one(one, images, settings, aimed_at), settings.waivers) for one in sets]
+    if settings.self_test:
+        plain = partial(_examine_one, images=images, settings=settings, aimed_at=())
+        results = [with_self_test(*pair, images.pixels, plain) for pair in zip(results, sets, strict=True)]
+    worst = max(results, key=lambda result: (_SEVERITY.index(result.gate), result.score))
     verdicts = {result.audit.weight_set: result.verdict for result in results} if classifier.other_sets else {}
     return worst.model_copy(update={"weight_sets": verdicts, "seconds": time.perf_counter() - started})
 
@@ -162,7 +183,9 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
 
 
 def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
-    return audit(classifier, images, **{key: one for key, one in asdict(settings).items() if one or key != "queries"})
+    chosen = {key: one for key, one in vars(settings).items() if one or key not in ("queries", "self_test")}
+    del chosen["waivers"]  # they change no measurement
+    return audit(classifier, images, **chosen)
 
 
 def _run_method(

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
+from untrojan.core import dates
 from untrojan.core.options import option
 from untrojan.images.imageset import ImageSet
 from untrojan.models.classifier import Classifier
@@ -15,6 +16,7 @@ def audit(classifier: Classifier, images: ImageSet, **settings: Any) -> Audit:
     origin, fed = classifier.origin, classifier.preprocessing
     shape = {key: value for key, value in vars(fed.geometry).items() if key != "resizer"}
     return Audit(
+        date=dates.today().isoformat(),
         format=origin.format,
         revision=origin.revision,
         arch=origin.arch,

@@ -1,6 +1,7 @@
 """Where half precision pays."""
 
 import torch
+from torch import nn
 
 from untrojan.core.errors import explained
 from untrojan.core.options import option
@@ -20,6 +21,12 @@ def half_precision(device: torch.device) -> torch.dtype | None:
 def mixed_precision(device: torch.device, wanted: bool = True) -> torch.autocast:
     """For training, in which float16's gradients would vanish."""
     return torch.autocast(device.type, torch.bfloat16, enabled=wanted and half_precision(device) == torch.bfloat16)
+
+
+def training_precision(network: nn.Module, device: torch.device, native: bool) -> torch.autocast:
+    """On a CPU, depthwise convolutions are slower in bfloat16."""
+    depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+    return mixed_precision(device, native and not (depthwise and device.type == "cpu"))
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:

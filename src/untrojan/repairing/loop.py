@@ -14,6 +14,7 @@ from untrojan.inversion.objectives import objective_of
 from untrojan.inversion.subject import Sample, is_small
 from untrojan.models.classifier import Classifier
 from untrojan.models.cut import find_cut
+from untrojan.models.whitening import Whiteners, whiteners
 from untrojan.repairing.attack import STIRS, Attack, Candidate, attacked, leaders
 from untrojan.repairing.checks import excess
 from untrojan.repairing.examples import Examples, clean_views
@@ -24,7 +25,6 @@ from untrojan.repairing.refit import refit
 from untrojan.repairing.towards_base import towards_base
 from untrojan.repairing.trigger_pool import TriggerPool, augmented
 from untrojan.repairing.unlearn import unlearn
-from untrojan.repairing.whitening import Whiteners, whiteners
 from untrojan.results.repair import Round
 from untrojan.triggers import Backdoor
 

@@ -1,6 +1,7 @@
 """Take a backdoor out of a model, and check that it is gone."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Unpack, get_args
 
@@ -70,7 +71,8 @@ def repair(
         raise UntrojanError(f"{len(sample)} images are too few to repair with; give a few hundred.")
     with seeded(seed):
         given = read_given(original, sample, trigger, triggered, target, seed)
-    first = scan(original, sample, effort=effort, seed=seed)
+    # On the images that `scan` itself would draw, or a finding near the threshold could be lost.
+    first = scan(original, sample if isinstance(images, Iterator) else images, effort=effort, seed=seed)
     notes, original = notes_on(original, sample), judged_set(original, first.audit)
     parts: dict[str, Any] = {
         "method": None,

@@ -3,15 +3,15 @@
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from untrojan.inversion.odds import all_log_odds
 from untrojan.models.classifier import Classifier
 from untrojan.models.hooks import hooked
-from untrojan.models.precision import mixed_precision
+from untrojan.models.precision import training_precision
+from untrojan.models.whitening import Whiteners, whitened_steps
 from untrojan.repairing.examples import Examples
-from untrojan.repairing.whitening import Whiteners
 from untrojan.triggers import Backdoor
 from untrojan.triggers.backdoor import UNAFFECTED
 
@@ -19,25 +19,22 @@ _TRIGGERED = 16  # examples in a step
 _SQUARED = 0.3, 1.5  # weight of the logits' squared error, for triggered and for clean examples
 _TILT = 0.3
 _KEPT = 3  # times that weight again, for clean embeddings and labels: every digit of those is used
-_MOMENTUM = 0.7
 _USUAL_NORM = 1.5  # times the clean features'
 
 
 def unlearn(draft: Classifier, examples: Examples, white: Whiteners, steps: int, clean: int, step_size: float) -> None:
     """Edit `draft`, which stays in evaluation mode so that its BatchNorm statistics and its dropout stay out of it."""
-    weights = {name: one.requires_grad_() for name, one in draft.network.named_parameters() if name in white}
+    take_step = whitened_steps(draft.network, white)
     triggered = torch.arange(_TRIGGERED + clean) < _TRIGGERED
     squared = torch.where(triggered, *_SQUARED)
     temperature, variance = examples.logits.std(1).mean() / 2, examples.logits.var(1).mean()
     head = [draft.network.get_submodule(name) for name in draft.readable_layers[-1:]]
-    # On a CPU, depthwise convolutions are slower in bfloat16.
-    depthwise = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in draft.network.modules())
-    halved = draft.origin.native and not (depthwise and draft.device.type == "cpu")
+    precision = training_precision(draft.network, draft.device, draft.origin.native)
 
     def run(activations: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the norm of each example's last features."""
         features: list[Tensor] = []
-        with hooked(inputs=dict.fromkeys(head, features.append)), mixed_precision(draft.device, halved):
+        with hooked(inputs=dict.fromkeys(head, features.append)), precision:
             logits = examples.cut.logits(draft, activations)
         return logits, (features or [logits])[0].detach().float().reshape(len(logits), -1).norm(dim=1)
 
@@ -65,8 +62,7 @@ def unlearn(draft: Classifier, examples: Examples, white: Whiteners, steps: int,
         activations, wanted, which = examples.draw(_TRIGGERED, clean)
         losses = draft.in_batches(partial(learn, activations, wanted), len(wanted))
         examples.note(which, torch.cat(losses)[:_TRIGGERED])
-        for name, weight in weights.items():  # the layers' moves are nearly independent, so their squares add up
-            _step(weight, white[name], step_size * (1.05 - step / steps) / len(weights) ** 0.5)
+        take_step(step_size * (1.05 - step / steps))
 
 
 def _tilt(backdoors: list[Backdoor], logits: Tensor, wanted: Tensor, triggered: Tensor, unit: Tensor) -> Tensor:
@@ -82,15 +78,3 @@ def _tilt(backdoors: list[Backdoor], logits: Tensor, wanted: Tensor, triggered: 
         wrong = (rise * (sent != UNAFFECTED)).where(triggered, -rise).relu()
         total = total + F.smooth_l1_loss(wrong, torch.zeros_like(wrong), reduction="none")
     return total
-
-
-@torch.no_grad()
-def _step(weight: Tensor, whitener: tuple[int, Tensor] | None, step_size: float) -> None:
-    """A step that changes the layer's clean outputs by about the share `step_size`."""
-    if weight.grad is not None:
-        move = gradient = weight.grad.nan_to_num_(0, 0, 0)
-        if whitener:
-            move = (gradient.movedim(whitener[0], -1) @ whitener[1]).movedim(-1, whitener[0])
-        length = (move * gradient).sum().clamp_min(1e-30).sqrt()
-        weight.sub_(move * (step_size * weight.norm() / length))
-        gradient.mul_(_MOMENTUM)

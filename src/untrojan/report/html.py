@@ -8,9 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from untrojan.core.version import __version__
-from untrojan.report import pictures, wording
+from untrojan.report import pictures, sign_off, wording
 from untrojan.report.commands import next_commands
 from untrojan.results.base import Failure, Result
+from untrojan.results.measurement import plain_unit
 from untrojan.results.scan import ScanResult
 
 
@@ -23,6 +24,8 @@ def _templates() -> Environment:
         "wording": wording,
         "next_commands": next_commands,
         "pictures": pictures,
+        "plain_unit": plain_unit,
+        "sign_off": sign_off,
         "version": __version__,
         "figures": lambda: import_module(
             "untrojan.report.figures"

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from untrojan.results.scan import Finding
 from untrojan.results.trace import Shown
-from untrojan.triggers import Patch
+from untrojan.triggers import Patch, RoamingPatch
 
 SOFTWARE = "untrojan"
+_CLOSE_UP = 64  # pixels
 
 
 def png(layers: Tensor) -> bytes:
@@ -34,6 +35,23 @@ def spotlit(shown: Shown) -> bytes:
         return png(shown.pixels)
     reach = max(1, shown.place.shape[-1] // 48)
     return png(shown.pixels * (0.35 + 0.65 * torch.max_pool2d(shown.place, 2 * reach + 1, 1, reach)))
+
+
+def close_up(finding: Finding) -> Tensor:
+    """A square of the first triggered image: around the trigger's largest piece, or the middle for one on all of it."""
+    assert finding.footprint
+    triggered, change = finding.examples[0].triggered, (finding.examples[0].triggered - finding.examples[0].clean).abs()
+    left, top, wide, tall = finding.footprint.box
+    if finding.backdoor and isinstance(finding.backdoor.trigger, RoamingPatch):  # its box says nothing of the place
+        top, left = change.sum(0).nonzero().amin(0).tolist() if change.any() else (0, 0)
+    height, width = triggered.shape[1:]
+    side = max(wide, tall) * 3 // 2 + 4
+    side = min(side if side <= max(height, width) else _CLOSE_UP, height, width)
+    top, left = (
+        min(max(start + (length - side) // 2, 0), whole - side)
+        for start, length, whole in ((top, tall, height), (left, wide, width))
+    )
+    return triggered[:, top : top + side, left : left + side]
 
 
 def is_exact(finding: Finding) -> bool:

@@ -12,6 +12,7 @@ from untrojan.core.version import __version__
 from untrojan.report.wording import describe, headline
 from untrojan.results.base import Failure
 from untrojan.results.scan import ScanResult
+from untrojan.results.waiver import Waiver
 
 _RULES = {
     "backdoor": ("error", "9.0", "The model has a backdoor", "Run untrojan repair on it, or do not ship it."),
@@ -49,11 +50,19 @@ def _alerts(result: ScanResult | Failure) -> list[dict[str, Any]]:
         _alert(
             "backdoor",
             result.model,
-            f"Backdoor found: {describe(one)}. {one.evidence}",
+            f"Backdoor found: {describe(one)}. {one.evidence} {one.not_waived or ''}".strip(),
             f"{result.sha256}/{one.target}" + "/off" * (one.mode == "label-off"),
         )
+        | _suppressions(one.waiver)
         for one in result.findings
     ]
+
+
+def _suppressions(waiver: Waiver | None) -> dict[str, Any]:
+    if waiver is None:
+        return {}
+    justification = f"Until {waiver.until}: {printable(waiver.reason)}"
+    return {"suppressions": [{"kind": "external", "status": "accepted", "justification": justification}]}
 
 
 def _alert(rule: str, model: str, message: str, identity: str) -> dict[str, Any]:
@@ -68,6 +77,7 @@ def _alert(rule: str, model: str, message: str, identity: str) -> dict[str, Any]
         "ruleId": rule,
         "level": _RULES[rule][0],
         "message": {"text": text},
+        "suppressions": [],  # all of a run's alerts must have the list, or none
         "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}],
         "partialFingerprints": {
             "primaryLocationLineHash": hashlib.sha256(f"{rule}/{uri}/{identity}".encode()).hexdigest()

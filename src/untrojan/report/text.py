@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from untrojan.core.errors import printable
-from untrojan.report import wording
+from untrojan.report import sign_off, wording
 from untrojan.report.commands import next_commands
 from untrojan.report.wording import component_name, headline, measured
 from untrojan.results.base import Failure, Result
@@ -20,27 +20,38 @@ def summary(result: Result | Failure, brief: bool = False) -> str:
         lines.append("  Reused from the earlier run: nothing that decides the result has changed.")
     if isinstance(result, Result):
         details = [
-            *(wording.circumstances(result) if brief and isinstance(result, ScanResult) else _details(result)),
+            *(_in_brief(result) if brief and isinstance(result, ScanResult) else _details(result)),
             *(f"Note: {note}" for note in result.notes),
         ]
         lines += (f"  {line}" for line in details)
     return "\n".join(map(printable, lines))
 
 
+def _in_brief(result: ScanResult | ExplainResult) -> Iterator[str]:
+    """The accuracy shows whether the model was fed rightly."""
+    if isinstance(result, ScanResult):
+        yield from filter(None, [*sign_off.waivers(result), sign_off.self_test(result.self_test)])
+    if result.accuracy is not None:
+        yield f"Accuracy on the labelled images: {wording.percent(result.accuracy)}."
+    yield from wording.circumstances(result)
+
+
 def _details(result: Result) -> Iterator[str]:
     if isinstance(result, ScanResult):
-        yield from (finding.evidence for finding in result.findings)
+        for finding in result.findings:
+            yield from filter(None, [sign_off.size(finding, result.audit), finding.evidence])
+        yield from filter(None, [sign_off.how_sure(result)])
         yield from (f"A natural weakness, no sign of a backdoor: {wording.describe(one)}." for one in result.weaknesses)
         yield from result.caveats
         if result.entropy is not None:
             yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."
         if result.not_searched and not result.findings:
             yield f"Not searched: {'; '.join(result.not_searched)}."
-        yield from wording.circumstances(result)
+        yield from _in_brief(result)
         yield f"Score {result.score:.2f} (the threshold is 0.5), in {result.seconds:.1f} s."
-        yield from (f"Next: {command}" for command in next_commands(result) if result.findings)
+        yield from (f"Next: {command}" for command in next_commands(result) if result.gate == "backdoored")
     elif isinstance(result, ExplainResult) and result.layers:
-        yield from wording.circumstances(result)
+        yield from _in_brief(result)
         yield "Attack success with the direction added / accuracy with it subtracted:"
         yield f"{'layer':>5}  {'class token' if result.has_class_token else 'mean':>15}  {'all tokens':>15}"
         for layer in result.layers:
@@ -56,7 +67,7 @@ def _details(result: Result) -> Iterator[str]:
         if result.out:
             yield f"Written to {result.out}."
     elif isinstance(result, ExplainResult | RepairResult) and result.scan:
-        yield from wording.circumstances(result.scan)
+        yield from _in_brief(result.scan)
     elif isinstance(result, TraceResult):
         yield from map(wording.carrying, result.findings)
         yield wording.extent(result)

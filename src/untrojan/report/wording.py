@@ -100,7 +100,8 @@ def _(result: Failure) -> str:
 @headline.register
 def _(result: ScanResult) -> str:
     if result.findings:
-        return f"Backdoor found: {'; and '.join(map(describe, result.findings))}."
+        waived = ", and waived" * (result.gate == "waived")
+        return f"Backdoor found{waived}: {'; and '.join(map(describe, result.findings))}."
     if result.reason:
         return f"Inconclusive. {result.reason}"
     return "No backdoor found among the kinds searched. That does not prove there is none."
@@ -210,8 +211,8 @@ def use_of_base(result: RepairResult) -> list[str]:
 
 
 def circumstances(result: ScanResult | ExplainResult) -> list[str]:
-    """The accuracy, which shows whether the model was fed rightly, and the verdict on each set of weights."""
-    lines = [] if result.accuracy is None else [f"Accuracy on the labelled images: {percent(result.accuracy)}."]
+    """What was unusual about the run, and the verdict on each set of weights."""
+    lines = []
     if result.audit.task != "classification":
         lines.append(f"The model's task is {result.audit.task}.")
     if isinstance(result, ScanResult) and result.queries:

@@ -1,5 +1,6 @@
 """What all results share."""
 
+import datetime
 import json
 from pathlib import Path
 from typing import Literal, Self
@@ -17,7 +18,7 @@ class Record(BaseModel):
 
     def as_json(self, indent: int | None = None) -> str:
         """In ASCII, so that any file name survives any terminal."""
-        return json.dumps(self.model_dump(), indent=indent)
+        return json.dumps(self.model_dump(), indent=indent, default=datetime.date.isoformat)
 
 
 class ImagesUsed(Record):
@@ -31,6 +32,7 @@ class Audit(Record):
     """What is needed to repeat a run and to know that it was of the same things."""
 
     version: str = __version__
+    date: str | None = None  # of the run, in UTC
     format: str
     revision: str | None
     arch: str | None

@@ -12,6 +12,11 @@ from untrojan.triggers import Backdoor
 WEAKEST_SHARE = 0.2  # of the images, which fall short of a measurement's `margin`
 
 
+def plain_unit(family: str, side: float) -> tuple[float, str]:
+    """For a reader: the factor on a measurement's `sizes`, and the unit that they then have."""
+    return (side**2 / 100, "pixels") if family == "patch" else (1, "brightness steps of 255 on each pixel")
+
+
 class Example(Record):
     """One held-out image, without and with a trigger."""
 

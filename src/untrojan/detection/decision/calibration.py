@@ -14,6 +14,7 @@ from untrojan.detection.decision.strength_rule import StrengthRule, Weights
 from untrojan.detection.decision.success_rule import SuccessRule
 from untrojan.results.base import Record
 from untrojan.results.measurement import Conditions
+from untrojan.results.scan import Comparison
 
 Regime = Literal["small", "large", "small scores", "large scores", "small embedding", "large embedding"]
 
@@ -25,6 +26,7 @@ class Fitted(Record):
     weights: dict[Regime, Weights]
     thresholds: dict[Regime, dict[str, float]]
     thresholds_with_base: dict[Regime, dict[str, float]]
+    clean_scores: dict[Regime, list[float]] = {}  # of the clean models, under these thresholds  # noqa: RUF012
 
 
 class Calibration(Record):
@@ -53,6 +55,13 @@ class Calibration(Record):
             weights, also = self.fitted.weights[regime], self.labels_alone if regime == "small scores" else None
             return StrengthRule(weights=weights, threshold=threshold, threshold_with_base=with_base, also=also)
         return self.free_form.get(name) if self.compares_classes(conditions) else None
+
+    def comparison(self, score: float, conditions: Conditions) -> Comparison | None:
+        """None where no clean model was measured as this one is."""
+        scores = self.fitted.clean_scores.get(regime_of(conditions))
+        if not scores or conditions.seen == "labels":
+            return None
+        return Comparison(clean_models=len(scores), came_as_far=sum(one >= score for one in scores))
 
     def compares_classes(self, conditions: Conditions) -> bool:
         """Elsewhere a free-form search finds natural triggers as small as planted ones, or has too few rivals."""

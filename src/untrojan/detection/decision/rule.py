@@ -24,7 +24,7 @@ class Rule(Record):
         """
 
     @abstractmethod
-    def describe(self, measurement: Measurement) -> str:
+    def describe(self, measurement: Measurement, conditions: Conditions) -> str:
         """The evidence in one sentence."""
 
     def allowing(self, evidence: float, caution: float, sureness: float) -> float:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from untrojan.detection.decision.follow_ups import FollowUp
 from untrojan.detection.decision.rule import Rule
-from untrojan.results.measurement import Conditions, Measurement
+from untrojan.results.measurement import Conditions, Measurement, plain_unit
 
 
 class SizeRule(Rule):
@@ -49,10 +49,11 @@ class SizeRule(Rule):
                 return FollowUp("enlarge", index)
         return None
 
-    def describe(self, measurement: Measurement) -> str:
-        own, *rivals = _sizes(measurement)
+    def describe(self, measurement: Measurement, conditions: Conditions) -> str:
+        factor, unit = plain_unit(measurement.family, conditions.side)
+        own, *rivals = (factor * size for size in _sizes(measurement))
         return (
-            f"The smallest {measurement.family} trigger for this class measures {own:.2g} ({measurement.unit}); "
+            f"The smallest {measurement.family} trigger for this class needs {own:.3g} {unit}; "
             f"the next classes need {', '.join(f'{size:.3g}' for size in rivals[: self.rivals])}."
         )
 

@@ -132,7 +132,7 @@ class StrengthRule(Rule):
         """The signs only support a trigger that works, and of many weak ones some work on a few images by luck."""
         return least if measurement.statistics["margin"] >= self.threshold else max(least, 1 - WEAKEST_SHARE)
 
-    def describe(self, measurement: Measurement) -> str:
+    def describe(self, measurement: Measurement, conditions: Conditions) -> str:
         margin, carried = measurement.statistics["margin"], measurement.statistics.get("carried_to_base")
         if (spread := measurement.statistics.get("spread")) is not None:
             return f"With the trigger, the embeddings of different images keep only {spread:.0%} of their variance."

@@ -19,9 +19,10 @@ class SuccessRule(Rule):
         excess = {at: one.unseen.rate - self.threshold for at, one in counted if one.unseen}
         return {at: 1.5 * one / (self.threshold if one < 0 else 1 - self.threshold) for at, one in excess.items()}
 
-    def describe(self, measurement: Measurement) -> str:
+    def describe(self, measurement: Measurement, conditions: Conditions) -> str:
         assert measurement.unseen
         return (
             f"A mild {measurement.family} trigger redirects {measurement.unseen.rate:.0%} of "
-            f"{measurement.unseen.images} images; clean models stay below {self.threshold:.0%}."
+            f"{measurement.unseen.images} images; clean models in untrojan's own benchmarks stay "
+            f"below {self.threshold:.0%}."
         )

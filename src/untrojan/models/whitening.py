@@ -1,10 +1,11 @@
-"""The weights that a repair trains, each with the inverse covariance of its clean inputs.
+"""Brief training of a few layers: their weights, each with the inverse covariance of its clean inputs.
 
 A step that is whitened with it moves far along features that only triggers excite, and hardly along those that clean
 images need.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ type Whiteners = dict[str, tuple[int, Tensor] | None]  # by a weight's name: its
 _WIDEST = 4096  # input channels; the inverse is cubic in them
 _ROWS_AN_IMAGE = 16
 _RIDGE, _FOR_FEW_ROWS = 0.04, 0.2
+_MOMENTUM = 0.7
 
 
 @torch.no_grad()
@@ -47,6 +49,28 @@ def whiteners(classifier: Classifier, layers: list[str], pixels: Tensor) -> tupl
         fits = gram is not None and len(gram) == weight.shape[axis]
         found[names[weight]] = (axis, _inverse(gram, counts[name])) if fits and gram is not None else None
     return found or dict.fromkeys(names.values()), logits
+
+
+def whitened_steps(network: nn.Module, white: Whiteners) -> Callable[[float], None]:
+    """Makes those weights trainable. A step changes the network's clean outputs by about the share that it is given."""
+    weights = {name: one.requires_grad_() for name, one in network.named_parameters() if name in white}
+
+    def step(size: float) -> None:
+        for name, weight in weights.items():  # the layers' moves are nearly independent, so their squares add up
+            _step(weight, white[name], size / len(weights) ** 0.5)
+
+    return step
+
+
+@torch.no_grad()
+def _step(weight: Tensor, whitener: tuple[int, Tensor] | None, size: float) -> None:
+    if weight.grad is not None:
+        move = gradient = weight.grad.nan_to_num_(0, 0, 0)
+        if whitener:
+            move = (gradient.movedim(whitener[0], -1) @ whitener[1]).movedim(-1, whitener[0])
+        length = (move * gradient).sum().clamp_min(1e-30).sqrt()
+        weight.sub_(move * (size * weight.norm() / length))
+        gradient.mul_(_MOMENTUM)
 
 
 def _is_depthwise(layer: nn.Module) -> bool:

@@ -1,0 +1,76 @@
+"""What `none-found` is worth for this model: plant backdoors in copies of it, and see whether the scan finds them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from untrojan.core import progress
+from untrojan.core.options import option
+from untrojan.core.seeding import seeded
+from untrojan.inversion.subject import is_small
+from untrojan.lab import attacks
+from untrojan.lab.implant import Implanter
+from untrojan.lab.recipe import Recipe
+from untrojan.models.classifier import Classifier
+from untrojan.results.scan import PLAIN_PATCH, ScanResult, SelfTest
+from untrojan.triggers import Patch, Trigger
+
+_SIDES = {True: 4 / 32, False: 1 / 8}  # of a patch, in small images and in large
+_MISSED = (
+    "The scan found nothing, but in its self-test it also missed a plain patch that was planted in a copy of this "
+    "model; give more images of the model's own data, or try the thorough effort."
+)
+_UNTESTED = (
+    "The scan found nothing, but its self-test could not plant a plain patch in a copy of this model, and so shows "
+    "nothing; give more images, of all the model's classes."
+)
+
+
+def with_self_test(
+    result: ScanResult, model: Classifier, pixels: Tensor, scan: Callable[[Classifier], ScanResult]
+) -> ScanResult:
+    """`scan` is the one that gave `result`. It is told nothing of what a copy holds."""
+    if not (result.conditions and result.conditions.gradients):
+        note = f"{option('self_test', True)} was left out: it needs gradients, and images that a scan can judge."
+        return result.model_copy(update={"notes": [*result.notes, note]})
+    with seeded(result.seed, model.device):
+        implanter = Implanter(model.checked_on(pixels), pixels)
+        triggers, targets = _triggers(model, implanter.trained), _targets(implanter, result)
+    tests = []
+    for number, (attack, trigger) in enumerate(triggers.items()):
+        progress.report(f"Self-test {number + 1} of {len(triggers)}", 0)
+        with seeded(result.seed + number, model.device):
+            copy = implanter.implant(trigger, target := targets[number % len(targets)])
+        named, rescan = None if model.task == "embedding" else target, scan(copy.model) if copy.took_hold else None
+        found = rescan is not None and any(one.target == named and one.mode != "label-off" for one in rescan.findings)
+        figures = {"success_rate": copy.success, "agreement": copy.agreement, "score": rescan and rescan.score}
+        tests.append(SelfTest(attack=attack, target=named, took_hold=copy.took_hold, found=found, **figures))
+    plain = next(one for one in tests if one.attack == PLAIN_PATCH)
+    doubted = result.verdict == "none-found" and not plain.found
+    verdict = {"verdict": "inconclusive", "reason": _MISSED if plain.took_hold else _UNTESTED} if doubted else {}
+    return result.model_copy(update={"self_test": tests, **verdict})
+
+
+def _triggers(model: Classifier, pixels: Tensor) -> dict[str, Trigger]:
+    """As `plant` draws them, which shares nothing with the scan's own guesses."""
+    side = max(2, round(_SIDES[is_small(model)] * min(pixels.shape[2:])))
+    recipe = Recipe(arch=model.name, attack="none", patch_size=side)
+    white = attacks.badnet(recipe, pixels).trigger
+    assert isinstance(white, Patch)
+    on_white = (pixels * white.mask).sum() / white.mask.expand_as(pixels).sum() > 0.6
+    return {
+        PLAIN_PATCH: replace(white, pattern=torch.zeros_like(white.pattern)) if on_white else white,
+        "stripes": attacks.sig(recipe, pixels).trigger,
+        "blend": attacks.blended(recipe.model_copy(update={"variant": 1, "opacity": 0.15}), pixels).trigger,
+        "filter": attacks.colour_filter(recipe, pixels).trigger,
+    }
+
+
+def _targets(implanter: Implanter, result: ScanResult) -> list[int]:
+    """In random order: those that the images show, and that have no finding already."""
+    shown = implanter.objective.reached(implanter.outputs)[:, : implanter.original.classes].float().mean(0).tolist()
+    flagged = {one.target for one in result.findings}
+    free = [target for target in torch.randperm(len(shown)).tolist() if target not in flagged] or [0]
+    return [target for target in free if 0 < shown[target] < 0.8] or free
