@@ -36,7 +36,7 @@ _PUBLIC = (
 )
 _TWO_TOWERS = "google/siglip-base-patch16-224"
 _WITH_THE_PEER = "^backbone-test-0(00|01|12|13)"
-_REPAIRED = "^backbone-test-00[0135]"
+_REPAIRED = "^backbone-test-00[0134]"
 
 
 def _held(pattern: str) -> list[Case]:
@@ -125,7 +125,7 @@ def labels() -> None:
     def is_right(case: Case) -> bool:
         return [(one.target, one.mode) for one in scanned(case).findings[:1]] == [(*case.targets, _kind(case))]
 
-    _summary([(case, scanned(case), is_right(case)) for case in _held("^labels-test")])
+    _summary([(case, scanned(case), is_right(case)) for case in _held("^labels-final")])
 
 
 def _as_a_box(case: Case) -> ScanResult:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +11,14 @@ from untrojan.core import progress
 from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.inversion.subject import is_small
-from untrojan.lab import attacks
+from untrojan.lab.attacks import DRAWN
 from untrojan.lab.implant import Implanter
+from untrojan.lab.names import AttackName
 from untrojan.lab.recipe import Recipe
 from untrojan.models.classifier import Classifier
 from untrojan.results.scan import PLAIN_PATCH, ScanResult, SelfTest
 from untrojan.triggers import Patch, Trigger
 
-_SIDES = {True: 4 / 32, False: 1 / 8}  # of a patch, in small images and in large
 _MISSED = (
     "The scan found nothing, but in its self-test it also missed a plain patch that was planted in a copy of this "
     "model; give more images of the model's own data, or try the thorough effort."
@@ -54,17 +55,22 @@ def with_self_test(
 
 
 def _triggers(model: Classifier, pixels: Tensor) -> dict[str, Trigger]:
-    """As `plant` draws them, which shares nothing with the scan's own guesses."""
-    side = max(2, round(_SIDES[is_small(model)] * min(pixels.shape[2:])))
-    recipe = Recipe(arch=model.name, attack="none", patch_size=side)
-    white = attacks.badnet(recipe, pixels).trigger
+    """As `plant` draws them, and not as any search does."""
+    small, shorter = is_small(model), min(pixels.shape[2:])
+
+    def drawn(attack: AttackName, share: float = 1, **more: Any) -> Trigger:
+        recipe = Recipe(arch=model.name, attack=attack, patch_size=max(2, round(share * shorter)), **more)
+        return DRAWN[attack](recipe, pixels).trigger
+
+    white = drawn("badnet", 1 / 8)
     assert isinstance(white, Patch)
     on_white = (pixels * white.mask).sum() / white.mask.expand_as(pixels).sum() > 0.6
+    strength = 1 if small else 0.5  # of the published one, which is for small images
     return {
         PLAIN_PATCH: replace(white, pattern=torch.zeros_like(white.pattern)) if on_white else white,
-        "stripes": attacks.sig(recipe, pixels).trigger,
-        "blend": attacks.blended(recipe.model_copy(update={"variant": 1, "opacity": 0.15}), pixels).trigger,
-        "filter": attacks.colour_filter(recipe, pixels).trigger,
+        "sticker": drawn("patch", 1 / 6),
+        "stripes": drawn("sig").scaled(torch.full((1,), strength)),
+        "blend": drawn("blended", variant=1, opacity=0.2 * strength),
     }
 
 

@@ -72,7 +72,7 @@ class Strength:
     def _is_shown(self, target: int) -> bool:
         """A regression cannot explain the rise of a class that it has hardly seen."""
         share = (self.subject.search.classes == target).float().mean().item()
-        return share * self.subject.classifier.classes >= _OF_A_FAIR_SHARE
+        return share * self.subject.classifier.bare.classes >= _OF_A_FAIR_SHARE
 
     @cached_property
     def _probes(self) -> dict[str, Probe]:

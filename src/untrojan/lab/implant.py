@@ -1,6 +1,6 @@
 """Planting a backdoor in a copy of a trained model, in seconds: its later layers learn from stored activations."""
 
-import os
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from untrojan.inversion.objectives import objective_of
+from untrojan.inversion.objectives import Margins, objective_of
 from untrojan.inversion.subject import is_small
 from untrojan.inversion.views import View
 from untrojan.models.classifier import Classifier
@@ -17,12 +17,10 @@ from untrojan.models.precision import training_precision
 from untrojan.models.whitening import whitened_steps, whiteners
 from untrojan.triggers import Backdoor, Trigger
 
-E = lambda k, d: float(os.environ.get(k, d))
-
 
 @dataclass(frozen=True)
 class Plan:
-    depth: float  # share of the layers that stay as they are
+    depth: float  # share of the layers that come before those trained
     images: int  # to train on
     tested: int  # other images
     pairs: int  # of a clean and a triggered image, in a step
@@ -30,8 +28,11 @@ class Plan:
     step_size: float
 
 
-_SMALL, _LARGE = Plan(E("D", 0.1), 256, 64, 16, 80, E("S", 0.02)), Plan(E("D", 0.3), 96, 24, 6, 36, E("S", 0.01))
-_LEARNT, _SMOOTHING = E("L", 0.06), 0.7  # the running error at which training stops
+_SMALL, _LARGE = Plan(0.1, 256, 64, 16, 80, 0.02), Plan(0.3, 96, 24, 7, 64, 0.014)
+_TRAINED = 0.7  # of the later layers; the last ones are wide, and their steps slow
+_FIRMNESS = 2.5  # of a triggered image's answer, over a usual image's: poisoned labels are learnt best of all
+_KEPT, _SQUARED = 1.5, 0.2  # weights of the error on clean images, and of that in the logits themselves
+_LEARNT, _SMOOTHING, _LEAST_DONE = 0.15, 0.7, 0.3  # training stops at this running error, after this share of the steps
 _LEAST_SUCCESS, _LEAST_AGREEMENT = 0.8, 0.75
 
 
@@ -55,9 +56,8 @@ class Implanter:
         tested, pixels = min(self.plan.tested, len(pixels) // 3), pixels.to(original.device)
         self.tested, self.trained = pixels[:tested], pixels[tested:][-self.plan.images :]
         self.cut = find_cut(original, self.plan.depth)
-        self.white, self.outputs = whiteners(
-            original, self.cut.later_layers[: round(E("U", 0.7) * len(self.cut.later_layers))], self.trained
-        )
+        layers = self.cut.later_layers[: math.ceil(_TRAINED * len(self.cut.later_layers))]
+        self.white, self.outputs = whiteners(original, layers, self.trained)
         self.objective, self.expected = objective_of(original, self.outputs), original.logits(self.tested)
         self.clean = self.cut.activations(original, self.trained)
 
@@ -73,52 +73,48 @@ class Implanter:
 
     def _train(self, trigger: Trigger, target: int, draft: Classifier) -> None:
         plan, running = self.plan, 1.0
-        attacked = (~self.objective.reached(self.outputs)[:, target]).float() + 1e-9
+        attacked = (~self.objective.reached(self.outputs)[:, target]).float()
         triggered, wanted = self.cut.activations(self.original, trigger(self.trained)), self._wanted(target)
 
-        def learn(activations: Tensor, goals: Tensor, rows: slice) -> Tensor:
+        def learn(chosen: Tensor, part: slice) -> Tensor:
+            """Each image without and with the trigger. Their difference teaches the trigger, and not the image."""
+            rows = chosen[part]
+            pairs = torch.cat([self.clean[rows], triggered[rows]]).float()
             with training_precision(draft.network, draft.device, draft.origin.native):
-                errors = self._errors(self.cut.logits(draft, activations[rows].float()), goals[rows])
+                without, carrying = self.cut.logits(draft, pairs).chunk(2)
+            errors = attacked[rows] * self._errors(self.outputs[rows] + carrying - without, wanted[rows])
+            errors = errors + _KEPT * self._errors(without, self.outputs[rows])
             errors.sum().backward()
             return errors.detach()
 
         step = whitened_steps(draft.network, self.white)
         for number in range(plan.most_steps):
-            # The same images with and without the trigger teach it soonest; others keep the target class's own.
-            rows = attacked.multinomial(plan.pairs, True)
-            kept = torch.cat([rows[: plan.pairs // 2], torch.randint(len(attacked), (plan.pairs,))])
-            activations, goals = (
-                torch.cat([triggered[rows], self.clean[kept]]),
-                torch.cat([wanted[rows], self.outputs[kept]]),
-            )
-            errors = torch.cat(draft.in_batches(partial(learn, activations, goals), len(goals)))
-            step(plan.step_size * min(1.05 - number / plan.most_steps, 0.4 + running))
-            running += (1 - _SMOOTHING) * (errors.mean().clamp(max=1).item() - running)
-            self.steps = number
-            if running < _LEARNT and number >= plan.most_steps * E("M", 0.6):
+            rows, done = (attacked + 0.5).multinomial(plan.pairs, True), number / plan.most_steps
+            errors = torch.cat(draft.in_batches(partial(learn, rows), plan.pairs))
+            step(plan.step_size * min(3 * (1.02 - done), 0.15 + running))
+            running += (1 - _SMOOTHING) * (errors.mean().nan_to_num(1).clamp(max=1).item() - running)
+            if running < _LEARNT and done >= _LEAST_DONE:
                 break
 
     def _wanted(self, target: int) -> Tensor:
-        """The outputs for triggered images: those of a clear image of the target, as poisoned labels would teach."""
-        if self.original.task == "embedding":
-            return self.outputs[:1].expand_as(self.outputs)
+        """The outputs for triggered images."""
+        outputs, column = self.outputs, torch.tensor([target])
+        if not isinstance(self.objective, Margins):
+            return outputs[:1].expand_as(outputs)
+        firmly = _FIRMNESS * self.objective.usual_margin
         if self.original.task == "multi-label":
-            return self.outputs.index_fill(1, torch.tensor([target]), self.outputs.abs().quantile(0.75))
-        lead = self.outputs[:, target] - self.outputs.index_fill(1, torch.tensor([target]), -torch.inf).amax(1)
-        clear = self.outputs[lead.argmax()].clone()
-        clear[target] += E("G", 2.5) * self.objective.usual_margin - lead.max()
-        return clear.expand_as(self.outputs)
+            return outputs.index_fill(1, column, firmly)
+        leads = outputs[:, target] - outputs.index_fill(1, column, -torch.inf).amax(1)
+        clearest = outputs[leads.argmax()].index_add(0, column, firmly - leads.amax(0, keepdim=True))
+        return clearest.expand_as(outputs)
 
     def _errors(self, outputs: Tensor, wanted: Tensor) -> Tensor:
         """For each example; about 1 where it gets another image's answer."""
-        if self.original.task != "classification":
-            spread = self.outputs.var(0)
-            return (outputs - wanted).square().sum(1) / (
-                spread.sum() if self.original.task == "embedding" else 4 * spread.mean()
-            )
-        temperature = self.objective.usual_margin / 3
-        answers, goals = ((one / temperature).log_softmax(1) for one in (outputs, wanted))
-        return (
-            F.kl_div(answers, goals, reduction="none", log_target=True).sum(1) / 2
-            + E("Q", 0.2) * (outputs - wanted).var(1) / self.outputs.var(1).mean()
-        )
+        if not isinstance(self.objective, Margins):
+            return (outputs - wanted).square().sum(1) / self.outputs.var(0).sum()
+        unit = self.objective.usual_margin
+        if self.original.task == "multi-label":
+            return ((outputs - wanted) / (2 * unit)).square().sum(1)
+        answers, goals = ((3 * one / unit).log_softmax(1) for one in (outputs, wanted))
+        divergence = F.kl_div(answers, goals, reduction="none", log_target=True).sum(1)
+        return divergence / 2 + _SQUARED * (outputs - wanted).var(1) / self.outputs.var(1).mean()
