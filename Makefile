@@ -17,11 +17,11 @@ lint: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
 
 # Only for the copy of SARIF's schema that this package holds. None of its code runs.

@@ -33,6 +33,7 @@ _PUBLIC = (
     "timm/resnet18.a1_in1k",
     "timm/mobilenetv4_conv_small.e2400_r224_in1k",
     "timm/regnety_002.pycls_in1k",
+    "timm/vit_small_patch16_224.dino",
 )
 _TWO_TOWERS = "google/siglip-base-patch16-224"
 _WITH_THE_PEER = "^backbone-test-0(00|01|12|13)"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import jsonschema
 import pytest
 import timm
 import torch
@@ -23,6 +24,7 @@ from untrojan.report.sarif import sarif
 from untrojan.results.base import Failure
 from untrojan.results.measurement import Example
 from untrojan.results.scan import ScanResult
+from untrojan.results.schema import result_schema
 from untrojan.triggers import Additive, Warp
 
 
@@ -125,6 +127,13 @@ def test_help_names_no_python_type(command, cli):
     assert run.status == 0 and "Usage" in run.out and "<" not in run.out
 
 
+def test_the_schema_takes_results_old_and_new_and_no_other(finding):
+    valid = jsonschema.Draft202012Validator(result_schema()).is_valid
+    now = json.loads(finding.as_json())
+    assert valid(now) and valid(json.loads((STORED / "result.json").read_text()))
+    assert not valid(now | {"verdict": "safe"})
+
+
 def test_help_imports_no_torch():
     run = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "untrojan", "--help"], capture_output=True, text=True
@@ -155,7 +164,10 @@ def test_trojai_writes_one_probability(backdoored, images, tmp_path, first):
 
 def test_the_demo_finds_explains_traces_and_repairs(tmp_path, cli):
     run = cli("demo", "--out", tmp_path, "--format=json")
-    _, _, clean, backdoored, explained, traced, repaired, checked = map(json.loads, run.out.splitlines())
+    results, schema = [json.loads(line) for line in run.out.splitlines()], result_schema()
+    for result in results:
+        jsonschema.validate(result, schema)
+    _, _, clean, backdoored, explained, traced, repaired, checked = results
     assert (clean["verdict"], backdoored["verdict"], repaired["verified"]) == ("none-found", "backdoored", True)
     assert explained["best_layer"] is not None and checked["attack_success"] < 0.1
     assert len(list(tmp_path.glob("reports/*/report.html"))) == 5

@@ -145,7 +145,7 @@ def test_sarif_follows_its_schema_and_suppresses_only_what_is_waived(finding, wa
     jsonschema.validate(log, json.loads(schema.read_bytes()))
     suppressions = [alert["suppressions"] for alert in log["runs"][0]["results"]]
     assert suppressions == [
-        [{"kind": "external", "status": "accepted", "justification": f"Until {LATER}: {REASON}"}],
+        [{"kind": "external", "justification": f"Until {LATER}: {REASON}"}],
         [],
         [],
         [],

@@ -102,7 +102,7 @@ def scan(
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
     Example:
-        >>> result = untrojan.scan("model.onnx", "photos/", mean=0.5, std=0.5)
+        >>> result = untrojan.scan("model/", "photos/")
         >>> result.verdict, [finding.target for finding in result.findings]
     """
     started, before = time.perf_counter(), spent(model)

@@ -16,7 +16,7 @@ from untrojan.core.options import option
 from untrojan.results.scan import Finding, ScanResult
 from untrojan.results.waiver import Waiver
 
-_DECIDES_OUTPUTS = {"arch_sha256", "task", "classes", "labels_sha256", "output"}
+_DECIDES_OUTPUTS = {"arch_sha256", "task", "classes", "labels_sha256", "output", "weight_set"}
 
 
 class _WaiverFile(BaseModel, extra="forbid"):
@@ -48,7 +48,7 @@ def accept(
         raise UntrojanError(f"{last_day} is past, so the waiver would never hold; give a later {option('until')}.")
     shared = {"model": Path(scanned.model).name, "reason": reason, "until": last_day}
     waivers = [Waiver(**shared, **_binding(scanned, one)) for one in scanned.findings]
-    document, earlier = _parsed(path) if path.exists() else (tomlkit.document(), [])
+    document, earlier = _parsed(path) if path.exists() else (tomlkit.parse("format_version = 1\n\n"), [])
     document.setdefault("format_version", 1)
     entries = document.setdefault("waiver", tomlkit.aot())
     for finding, waiver in zip(scanned.findings, waivers, strict=True):
@@ -92,7 +92,6 @@ def outputs_hash(result: ScanResult) -> str:
         "files": sorted(audit.files.values()),
         "arch": audit.arch.rpartition(":")[2] if audit.arch and audit.arch_sha256 else audit.arch,
         "preprocessing": {key: value for key, value in audit.preprocessing.items() if key != "origin"},
-        "weight_set": audit.weight_set if result.weight_sets else None,
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 

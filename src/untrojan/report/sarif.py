@@ -62,7 +62,7 @@ def _suppressions(waiver: Waiver | None) -> dict[str, Any]:
     if waiver is None:
         return {}
     justification = f"Until {waiver.until}: {printable(waiver.reason)}"
-    return {"suppressions": [{"kind": "external", "status": "accepted", "justification": justification}]}
+    return {"suppressions": [{"kind": "external", "justification": justification}]}
 
 
 def _alert(rule: str, model: str, message: str, identity: str) -> dict[str, Any]:

@@ -21,6 +21,8 @@ class Metrics(Record):
 
 
 class EvaluateResult(Metrics, Result):
+    """What `evaluate` returns."""
+
     command: str = "evaluate"
     sha256: str
     target: int | None
@@ -28,6 +30,8 @@ class EvaluateResult(Metrics, Result):
 
 
 class PlantResult(Metrics, Result):
+    """What `plant` returns."""
+
     command: str = "plant"
     recipe: dict[str, JsonValue]
     targets: list[int | None]

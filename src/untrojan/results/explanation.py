@@ -45,6 +45,8 @@ class AdversarialRun(Record):
 
 
 class ExplainResult(Result):
+    """What `explain` returns."""
+
     command: str = "explain"
     sha256: str
     audit: Audit

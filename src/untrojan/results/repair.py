@@ -47,6 +47,8 @@ class Round(Record):
 
 
 class RepairResult(Result):
+    """What `repair` returns."""
+
     command: str = "repair"
     sha256: str
     audit: Audit

@@ -116,6 +116,8 @@ class Modes(Record):
 
 
 class ModesResult(Modes, Result):
+    """What `trigger_modes` returns."""
+
     command: str = "modes"
     target: int
     target_name: str | None
@@ -163,7 +165,7 @@ class Outcome(Record):
 
 
 class ScanResult(Outcome, Result):
-    """The result of `scan`."""
+    """What `scan` returns."""
 
     command: str = "scan"
     sha256: str

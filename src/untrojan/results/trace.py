@@ -49,6 +49,8 @@ class TraceFinding(Record):
 
 
 class TraceResult(Result):
+    """What `trace` returns."""
+
     command: str = "trace"
     sha256: str
     audit: Audit  # its `images` are the suspects, hashed by their files' names, sizes and times, or their pixels
