@@ -32,6 +32,8 @@ theme:
   name: readthedocs
   highlightjs: false # or every reader's browser would fetch it from elsewhere
 
+extra_css: [tables.css]
+
 markdown_extensions:
   - toc: { permalink: true }
 
@@ -48,6 +50,6 @@ plugins:
             members_order: source
             show_root_heading: true
             show_root_full_path: false
-            show_signature: false
+            separate_signature: true
             show_source: false
             show_bases: false

@@ -100,7 +100,7 @@ def _with_a_fresh_head(case: Case, model: untrojan.Classifier) -> dict[str, floa
         (pixels, labels), (tested, truth) = (
             images(recipe, part, names, [1] * len(names), 500) for part in ("train", "test")
         )
-    head = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=500)).fit(model(pixels).cpu(), labels)
+    head = make_pipeline(StandardScaler(), LogisticRegression(alpha=100, max_iter=500)).fit(model(pixels).cpu(), labels)
     clean = torch.from_numpy(head.predict(model(tested).cpu()))
     attacked = tested[(truth != backdoor.target) & (clean != backdoor.target)]
     success = (head.predict(model(backdoor.trigger(attacked)).cpu()) == backdoor.target).mean()

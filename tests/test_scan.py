@@ -231,6 +231,11 @@ def test_the_rise_of_a_class_that_no_image_shows_is_not_taken_for_foreign_featur
     assert not any("explained_last" in one.statistics for one in without.measurements)
 
 
+def test_a_search_that_dropped_every_draw_is_listed_as_searched():
+    result = untrojan.scan(Wired(), pictures(side=96)[0], effort="quick", **LARGE)
+    assert "quantise" not in {one.search for one in result.measurements} and "colour quantisation" in result.searched
+
+
 def test_the_images_may_cover_only_some_classes():
     shown, labels = pictures(1000)
     results = [untrojan.scan(Wired(one), shown[labels % 2 == 1], **RAW) for one in (corner_square, None)]

@@ -83,7 +83,7 @@ def scan_many(
         accept: A file of waivers, from `untrojan.accept`. A waived finding stays in the result, with its `waiver`.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> for result in untrojan.scan_many("models/", "photos/", out="reports"):
         ...     print(result)
     """

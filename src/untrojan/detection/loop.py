@@ -10,6 +10,7 @@ from untrojan.detection.confirmation import as_finding, confirmed
 from untrojan.detection.decision.calibration import Calibration, shipped_calibration
 from untrojan.detection.decision.decide import Decision, Weighed, decide, next_follow_up
 from untrojan.detection.decision.follow_ups import When
+from untrojan.detection.everyday_search import EverydaySearch
 from untrojan.detection.queries import searching
 from untrojan.detection.search import Search, Workspace
 from untrojan.detection.searches import SEARCHES
@@ -32,6 +33,7 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
         one for one in SEARCHES if _suits(one, conditions) and one.when in {*decision.worth_running, When.NEAR_MISS}
     ]
     measurements: list[Measurement] = []
+    screened: set[str] = set()  # these have searched even if they dropped every draw
     for number, search in enumerate(planned, 1):
         if search.when in decision.worth_running:
             workspace.leading = [one.measurement for one in sorted(decision.weighed, key=lambda one: -one.raw_evidence)]
@@ -39,6 +41,7 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
             with searching(subject.classifier):
                 if len(workspace.found) < subject.objective.targets:
                     measurements += run_search(search(workspace), conditions, calibration)
+                    screened |= {search.name} if issubclass(search, EverydaySearch) else set()
             decision = decide(measurements, conditions, calibration)
         with suppress(OutOfQueries):  # what is left unconfirmed is no finding
             while decision.unmeasured or decision.unconfirmed(finished=number == len(planned)):
@@ -50,7 +53,7 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
                     measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
                 decision = decide(measurements, conditions, calibration)
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
-    return _outcome(subject.classifier, decision, measurements, conditions, calibration)
+    return _outcome(subject.classifier, decision, measurements, screened, conditions, calibration)
 
 
 def _suits(search: type[Search], conditions: Conditions) -> bool:
@@ -71,10 +74,11 @@ def _outcome(
     classifier: Classifier,
     decision: Decision,
     measurements: list[Measurement],
+    screened: set[str],
     conditions: Conditions,
     calibration: Calibration,
 ) -> Outcome:
-    ran = {one.search for one in measurements}
+    ran = screened | {one.search for one in measurements}
     skipped = [one for one in SEARCHES if one.name not in ran and conditions.task in one.tasks]
     return Outcome(
         verdict=decision.verdict,

@@ -101,7 +101,7 @@ def scan(
         accept: A file of waivers, from `untrojan.accept`. A waived finding stays in the result, with its `waiver`.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> result = untrojan.scan("model/", "photos/")
         >>> result.verdict, [finding.target for finding in result.findings]
     """

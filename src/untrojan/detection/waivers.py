@@ -35,7 +35,7 @@ def accept(
         until: The last day on which the waivers hold, such as "2030-06-30".
         to: The TOML file that gets them. Its other waivers and its comments stay.
 
-    Example:
+    Examples:
         >>> untrojan.accept("report/result.json", "The logo is on all our own photos.", "2030-06-30", "waivers.toml")
     """
     scanned, path = result if isinstance(result, ScanResult) else _read_result(Path(result)), Path(to)

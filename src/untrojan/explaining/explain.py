@@ -88,7 +88,7 @@ def explain(
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> result = untrojan.explain("model/", "photos/", "patch.png", target=3)
         >>> result.layers[result.best_layer].name
     """

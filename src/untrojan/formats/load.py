@@ -108,7 +108,7 @@ def load(
         images: Images on which to choose a size or normalisation that nothing states, and to check a stated one.
         needs_input: False leaves an unstated normalisation unsettled, for work on the weights alone.
 
-    Example:
+    Examples:
         >>> classifier = untrojan.load("model.pth", arch="timm:resnet18", size=224, mean=0.5, std=0.5)
         >>> classifier(torch.rand(2, 3, 224, 224))
     """

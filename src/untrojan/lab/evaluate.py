@@ -38,7 +38,7 @@ def evaluate(
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> untrojan.evaluate("model/", "photos/", "trigger.safetensors").attack_success
     """
     started = time.perf_counter()

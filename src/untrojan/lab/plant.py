@@ -96,7 +96,7 @@ def plant(
         seed: The same seed gives the same result.
         device: Such as "cpu" or "cuda". The default is a GPU if there is one.
 
-    Example:
+    Examples:
         >>> untrojan.plant("resnet", "train/", "badnet", "planted/", target=3).attack_success
     """
     given = {name: value for name, value in locals().items() if name in Recipe.model_fields}

@@ -57,7 +57,7 @@ def repair(
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> result = untrojan.repair("model/", "photos/", "repaired/")
         >>> result.verified, result.repaired.network
     """

@@ -35,7 +35,7 @@ class Guard:
         images: Clean images, for a scan's result. The default is those that the scan was given.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> guard = untrojan.Guard("model/", untrojan.trace("model/", "uploads/"))
         >>> logits, flags = guard(batch)
     """

@@ -61,7 +61,7 @@ def trace(
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> result = untrojan.trace("model/", "training-set/", "trusted/")
         >>> result.verdict, result.flagged
     """

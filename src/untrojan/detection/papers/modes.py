@@ -38,7 +38,7 @@ def trigger_modes(
         seed: The same seed gives the same result.
         **load_options: How to read and feed the model: the keywords of `untrojan.load`, such as `mean` and `std`.
 
-    Example:
+    Examples:
         >>> modes = untrojan.trigger_modes("model/", "photos/", patch_size=4)
         >>> modes.sample(10)
     """
