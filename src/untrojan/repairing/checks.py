@@ -76,7 +76,9 @@ class Checker:
         return min(objective_of(self.original.bare, self.outputs).likeness(outputs, self.outputs).mean().item(), 1)
 
     def examples(self, repaired: Classifier) -> list[Example]:
-        triggered = self.pairs.triggered[:6]
+        """Images of the target itself come last: they show nothing."""
+        of_the_target = torch.isin(self.answers[: len(self.pairs.triggered)], self.targets)
+        triggered = self.pairs.triggered[of_the_target.argsort(stable=True)[:6]]
         return Example.some(triggered, triggered, self.original.predict(triggered), repaired.predict(triggered))
 
 

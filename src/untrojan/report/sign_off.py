@@ -83,7 +83,8 @@ def _(result: EvaluateResult) -> Facts:
 
 
 def how_sure(result: ScanResult) -> str | None:
-    if not (compared := result.comparison):
+    """An inconclusive scan's score would reassure for no reason."""
+    if not (compared := result.comparison) or result.verdict == "inconclusive":
         return None
     like = "classifiers of this size" if result.task == "multi-label" else "models like this one"
     return (
@@ -129,10 +130,10 @@ def size(finding: Finding, audit: Audit) -> str | None:
         return f"The trigger covers {image}, and changes a pixel by about {found.levels:.0f} of 255 brightness steps."
     left, top, wide, tall = found.box
     place = _PLACES[3 * int(3 * (top + tall / 2) / height) + int(3 * (left + wide / 2) / width)]
-    where = "" if finding.family == "roaming-patch" else f", at the {place}"
-    covers = f"covers {found.pixels:,} pixels, or {percent(found.share)} of {image}"
-    pieces = "It measures" if found.pieces == 1 else f"The largest of its {found.pieces} pieces measures"
-    return f"The trigger {covers}. {pieces} {wide} by {tall} px{where}."
+    covers = f"The trigger covers {found.pixels:,} pixels, or {percent(found.share)} of {image}"
+    if found.pieces > 1:
+        return f"{covers}, in {found.pieces} pieces of up to {wide} by {tall} px."
+    return f"{covers}: {wide} by {tall} px, {'anywhere' if finding.family == 'roaming-patch' else f'at the {place}'}."
 
 
 def _after_a_scan(result: ScanResult) -> str:
@@ -160,4 +161,4 @@ def _images(audit: Audit) -> str:
 def _accuracy(accuracy: float | None, audit: Audit) -> str | None:
     if audit.task == "embedding":
         return None
-    return "Not measured: it needs labelled images." if accuracy is None else f"{percent(accuracy)}."
+    return "Not measured: it needs labelled images." if accuracy is None else f"{percent(accuracy)} of those that have labels get the right one."
