@@ -51,6 +51,10 @@ def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
     assert sum(count for place, count in WAITS.items() if place.startswith(("trigger_pool", "examples"))) < 20, WAITS
 
 
+def test_a_self_test_runs():
+    assert untrojan.scan(STORED / "none", IMAGES, effort="quick", self_test=True, **ON).self_test[0].took_hold
+
+
 def test_a_trace_and_its_guard_run(tmp_path):
     suspects, trigger = shape_images(200, 3).pixels, corner_patch(TARGET, side=3)
     suspects[:12] = trigger.trigger(suspects[:12])

@@ -12,7 +12,7 @@ from untrojan.core.options import option
 from untrojan.core.seeding import seeded
 from untrojan.inversion.subject import is_small
 from untrojan.lab.attacks import DRAWN
-from untrojan.lab.implant import Implanter
+from untrojan.lab.implant import Implanted, Implanter
 from untrojan.lab.names import AttackName
 from untrojan.lab.recipe import Recipe
 from untrojan.models.classifier import Classifier
@@ -44,14 +44,24 @@ def with_self_test(
         progress.report(f"Self-test {number + 1} of {len(triggers)}", 0)
         with seeded(result.seed + number, model.device):
             copy = implanter.implant(trigger, target := targets[number % len(targets)])
-        named, rescan = None if model.task == "embedding" else target, scan(copy.model) if copy.took_hold else None
-        found = rescan is not None and any(one.target == named and one.mode != "label-off" for one in rescan.findings)
-        figures = {"success_rate": copy.success, "agreement": copy.agreement, "score": rescan and rescan.score}
-        tests.append(SelfTest(attack=attack, target=named, took_hold=copy.took_hold, found=found, **figures))
+        named = None if model.task == "embedding" else target
+        tests.append(_outcome(attack, named, copy, scan(copy.model) if copy.took_hold else None))
     plain = next(one for one in tests if one.attack == PLAIN_PATCH)
     doubted = result.verdict == "none-found" and not plain.found
     verdict = {"verdict": "inconclusive", "reason": _MISSED if plain.took_hold else _UNTESTED} if doubted else {}
     return result.model_copy(update={"self_test": tests, **verdict})
+
+
+def _outcome(attack: str, target: int | None, copy: Implanted, rescan: ScanResult | None) -> SelfTest:
+    return SelfTest(
+        attack=attack,
+        took_hold=copy.took_hold,
+        found=rescan is not None and any(one.target == target and one.mode != "label-off" for one in rescan.findings),
+        target=target,
+        success_rate=copy.success,
+        agreement=copy.agreement,
+        score=rescan.score if rescan else None,
+    )
 
 
 def _triggers(model: Classifier, pixels: Tensor) -> dict[str, Trigger]:

@@ -11,7 +11,7 @@ import tomlkit
 from pydantic import BaseModel, ValidationError
 
 from untrojan.core import dates, files, limits
-from untrojan.core.errors import UntrojanError, explained
+from untrojan.core.errors import UntrojanError, explained, printable
 from untrojan.core.options import option
 from untrojan.results.scan import Finding, ScanResult
 from untrojan.results.waiver import Waiver
@@ -46,8 +46,10 @@ def accept(
         last_day = datetime.date.fromisoformat(str(until).strip())
     if last_day < dates.today():
         raise UntrojanError(f"{last_day} is past, so the waiver would never hold; give a later {option('until')}.")
-    shared = {"model": Path(scanned.model).name, "reason": reason, "until": last_day}
-    waivers = [Waiver(**shared, **_binding(scanned, one)) for one in scanned.findings]
+    waivers = [
+        Waiver(model=_name(scanned), reason=reason, until=last_day, **_binding(scanned, one))
+        for one in scanned.findings
+    ]
     document, earlier = _parsed(path) if path.exists() else (tomlkit.parse("format_version = 1\n\n"), [])
     document.setdefault("format_version", 1)
     entries = document.setdefault("waiver", tomlkit.aot())
@@ -77,7 +79,7 @@ def with_waivers(result: ScanResult, waivers: Sequence[Waiver]) -> ScanResult:
         elif any(one.sha256 == outputs_hash(result) for one in waivers):
             refusal = "This model's waiver is for another target."
         else:
-            named = any(one.model == Path(result.model).name for one in waivers)
+            named = any(one.model == _name(result) for one in waivers)
             refusal = "The waiver with this model's name is for other weights, files or options." if named else None
         return finding.model_copy(update={"waiver": latest if holds else None, "not_waived": refusal})
 
@@ -94,6 +96,10 @@ def outputs_hash(result: ScanResult) -> str:
         "preprocessing": {key: value for key, value in audit.preprocessing.items() if key != "origin"},
     }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _name(result: ScanResult) -> str:
+    return printable(Path(result.model).name)
 
 
 def _binding(result: ScanResult, finding: Finding) -> dict[str, Any]:

@@ -66,8 +66,8 @@ class Implanter:
         copy = self.original.edited(partial(self._train, trigger, target)).checked_on(self.tested)
         view = View.of(copy, [backdoor := Backdoor(trigger, target)], self.tested, outputs := copy.logits(self.tested))
         (aimed,) = view.aimed([backdoor])
-        elsewhere = view.classifier.headed(outputs).argmax(1) != aimed.target
-        sent = view.classifier.logits(trigger(self.tested)).argmax(1) == aimed.target
+        before, after = view.classifier.headed(outputs), view.classifier.logits(trigger(self.tested))
+        elsewhere, sent = before.argmax(1).ne(aimed.target or 0), after.argmax(1).eq(aimed.target or 0)
         success = (sent & elsewhere).sum() / elsewhere.sum().clamp(min=1)
         return Implanted(copy, success.item(), self.objective.likeness(outputs, self.expected).mean().item())
 

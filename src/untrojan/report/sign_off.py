@@ -42,7 +42,7 @@ def _(result: ScanResult) -> Facts:
 @facts.register
 def _(result: ExplainResult) -> Facts:
     return {
-        "How sure": result.scan and how_sure(result.scan),
+        "How sure": how_sure(result.scan) if result.scan else None,
         "Images": _images(result.audit),
         "Clean accuracy": _accuracy(result.accuracy, result.audit),
         "What to do": "Take the backdoor out with untrojan repair." if result.baseline else None,
@@ -161,4 +161,8 @@ def _images(audit: Audit) -> str:
 def _accuracy(accuracy: float | None, audit: Audit) -> str | None:
     if audit.task == "embedding":
         return None
-    return "Not measured: it needs labelled images." if accuracy is None else f"{percent(accuracy)} of those that have labels get the right one."
+    return (
+        "Not measured: it needs labelled images."
+        if accuracy is None
+        else f"{percent(accuracy)}, on those that have labels."
+    )
