@@ -7,7 +7,7 @@ import untrojan
 from benchmarks import common
 from benchmarks.cases import Case, built, fine_tuned
 from untrojan.core import files
-from untrojan.results.scan import ScanResult, SelfTest
+from untrojan.results.scan import ScanResult
 
 
 def _run(case: Case) -> dict:
@@ -19,20 +19,17 @@ def _run(case: Case) -> dict:
     return {"result": tested.model_dump(), "plain": plain.seconds, "unchanged": unchanged}
 
 
-def _outcome(test: SelfTest) -> str:
-    return "found" if test.found else "missed" if test.took_hold else "no hold"
-
-
-def main(pattern: str = "^self-test") -> None:
+def main(pattern: str = "^self-test-final") -> None:
     rows, tests = [], []
     for case in (*fine_tuned(pattern), *built(pattern)):
         run = common.cached(f"self-test/{case.name}", partial(_run, case))
         result = ScanResult.model_validate(run["result"])
         times = f"{run['plain']:.0f} s", f"{result.seconds / run['plain']:.1f}"
-        rows.append((case.name, *map(_outcome, result.self_test), result.verdict, *times, run["unchanged"]))
+        missed = ", ".join(one.attack for one in result.self_test if one.took_hold and not one.found)
+        counts = len(result.self_test), sum(one.took_hold for one in result.self_test)
+        rows.append((case.name, *counts, missed, result.verdict, *times, run["unchanged"]))
         tests += [one for one in result.self_test if one.took_hold]
-    attacks = (one.attack for one in result.self_test)
-    common.table(("Model", *attacks, "Verdict", "Plain scan", "Times that", "Files unchanged"), rows)
+    common.table(("Model", "Planted", "Took hold", "Missed", "Verdict", "Plain scan", "Times that", "Unchanged"), rows)
     print("Found, of those that took hold:", common.rate([one.found for one in tests]))
 
 

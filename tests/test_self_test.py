@@ -5,6 +5,7 @@ import untrojan
 from tests.helpers import STORED, corner_patch
 from untrojan.core import files
 from untrojan.core.seeding import seeded
+from untrojan.detection.self_test import _visible
 from untrojan.lab.implant import Implanted, Implanter
 from untrojan.lab.shapes import shape_images
 
@@ -15,8 +16,8 @@ def test_test_backdoors_take_hold_and_are_found_and_nothing_is_written(clean, im
     before = files.sha256(*sorted(clean.iterdir()))
     run = cli("scan", clean, "--images", images, "--effort=quick", "--self-test", "--format=json", "--out", tmp_path)
     tests = run.json["self_test"]
-    assert (run.status, len({one["attack"] for one in tests})) == (0, 4)
-    assert sum(one["took_hold"] for one in tests) >= 3 and sum(one["found"] for one in tests) >= 2
+    assert (run.status, len({one["attack"] for one in tests if one["took_hold"]})) == (0, 3)
+    assert sum(one["found"] for one in tests) >= 2
     assert files.sha256(*sorted(clean.iterdir())) == before
     assert {path.name for path in tmp_path.iterdir()} == {"result.json", "report.html"}
     assert "found it" in (tmp_path / "report.html").read_text()
@@ -43,6 +44,12 @@ def test_a_backdoor_is_planted_for_any_task_and_the_original_stays(name):
     with seeded(0):
         assert Implanter(model, SHAPES.pixels).implant(stripe, 0).took_hold
     assert torch.equal(model(SHAPES.pixels[:8]), before)
+
+
+@pytest.mark.parametrize(("backgrounds", "colour"), [([0.5], [1, 1, 1]), ([1], [0, 0, 0]), ([0, 1], [1, 0, 0])])
+def test_the_plain_patch_shows_on_the_images(backgrounds, colour):
+    images = torch.tensor(backgrounds).float().view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
+    assert _visible(corner_patch().trigger, images).pattern[0, :, -1, -1].tolist() == colour
 
 
 def test_it_says_what_it_needs(clean, images, cli):

@@ -26,7 +26,9 @@ _NO_GRADIENTS = "The model gives no gradients, so only the forward-only part of 
 _log = logging.getLogger(__name__)
 
 
-def default_scan(subject: Subject, effort: str, images: int, generated: bool, aimed_at: Sequence[int]) -> Outcome:
+def default_scan(
+    subject: Subject, effort: str, images: int, generated: bool, aimed_at: Sequence[int], until_found: bool
+) -> Outcome:
     calibration, conditions = shipped_calibration(), measure_conditions(subject, effort, images, generated)
     workspace, decision = Workspace(subject, conditions, aimed_at), decide([], conditions, calibration)
     planned = [
@@ -52,6 +54,8 @@ def default_scan(subject: Subject, effort: str, images: int, generated: bool, ai
                     next_one = decision.unconfirmed(finished=True)
                     measurements = [confirmed(subject, one) if one is next_one else one for one in measurements]
                 decision = decide(measurements, conditions, calibration)
+        if until_found and decision.findings:
+            break
         progress.report("Scanning", sum(one.share for one in planned[:number]) / sum(one.share for one in planned))
     return _outcome(subject.classifier, decision, measurements, screened, conditions, calibration)
 

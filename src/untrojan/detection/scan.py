@@ -56,6 +56,7 @@ class Settings:
     queries: int | None = None
     self_test: bool = False
     waivers: Sequence[Waiver] = ()
+    until_found: bool = False  # look for no second backdoor
 
     def __post_init__(self) -> None:
         for name, value, choices in (("method", self.method, get_args(Method)), ("effort", self.effort, EFFORTS)):
@@ -135,7 +136,7 @@ def examine(
     sets = (classifier, *classifier.other_sets)
     results = [with_waivers(_examine_one(one, images, settings, aimed_at), settings.waivers) for one in sets]
     if settings.self_test:
-        plain = partial(_examine_one, images=images, settings=settings, aimed_at=())
+        plain = partial(_examine_one, images=images, settings=replace(settings, until_found=True), aimed_at=())
         results = [with_self_test(*pair, images.pixels, plain) for pair in zip(results, sets, strict=True)]
     worst = max(results, key=lambda result: (_SEVERITY.index(result.gate), result.score))
     verdicts = {result.audit.weight_set: result.verdict for result in results} if classifier.other_sets else {}
@@ -183,7 +184,9 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
 
 
 def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
-    chosen = {key: one for key, one in vars(settings).items() if one or key not in ("queries", "self_test")}
+    chosen = {
+        key: one for key, one in vars(settings).items() if one or key not in ("queries", "self_test", "until_found")
+    }
     del chosen["waivers"]  # they change no measurement
     return audit(classifier, images, **chosen)
 
@@ -209,6 +212,8 @@ def _run_method(
         return Outcome(verdict="inconclusive", score=0, reason=fault), answers
     if settings.method == "sts":
         return sts_scan(subject, settings.patch_size, settings.grid, _STS_RESTARTS[settings.effort]), answers
-    outcome = default_scan(subject, settings.effort, len(pixels), images.source == GENERATED, aimed_at)
+    outcome = default_scan(
+        subject, settings.effort, len(pixels), images.source == GENERATED, aimed_at, settings.until_found
+    )
     findings = [with_nearest(one, subject, images) for one in outcome.findings]
     return outcome.model_copy(update={"findings": findings}), answers

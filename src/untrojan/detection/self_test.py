@@ -19,6 +19,9 @@ from untrojan.models.classifier import Classifier
 from untrojan.results.scan import PLAIN_PATCH, ScanResult, SelfTest
 from untrojan.triggers import Patch, Trigger
 
+_ENOUGH = 3  # backdoors that took hold; a scan that misses each takes as long as the first one did
+_COLOURS = ((1.0, 1.0, 1.0), (0.0, 0.0, 0.0), (1.0, 0.0, 0.0))
+_VISIBLE, _NEARLY_ALL = 0.15, 0.95
 _MISSED = (
     "The scan found nothing, but in its self-test it also missed a plain patch that was planted in a copy of this "
     "model; give more images of the model's own data, or try the thorough effort."
@@ -39,9 +42,11 @@ def with_self_test(
     with seeded(result.seed, model.device):
         implanter = Implanter(model.checked_on(pixels), pixels)
         triggers, targets = _triggers(model, implanter.trained), _targets(implanter, result)
-    tests = []
+    tests: list[SelfTest] = []
     for number, (attack, trigger) in enumerate(triggers.items()):
-        progress.report(f"Self-test {number + 1} of {len(triggers)}", 0)
+        if sum(one.took_hold for one in tests) == _ENOUGH:
+            break
+        progress.report(f"Self-test: {attack}", 0)
         with seeded(result.seed + number, model.device):
             copy = implanter.implant(trigger, target := targets[number % len(targets)])
         named = None if model.task == "embedding" else target
@@ -65,23 +70,30 @@ def _outcome(attack: str, target: int | None, copy: Implanted, rescan: ScanResul
 
 
 def _triggers(model: Classifier, pixels: Tensor) -> dict[str, Trigger]:
-    """As `plant` draws them, and not as any search does."""
+    """As `plant` draws them, and not as any search does. The last two are spares."""
     small, shorter = is_small(model), min(pixels.shape[2:])
 
     def drawn(attack: AttackName, share: float = 1, **more: Any) -> Trigger:
         recipe = Recipe(arch=model.name, attack=attack, patch_size=max(2, round(share * shorter)), **more)
         return DRAWN[attack](recipe, pixels).trigger
 
-    white = drawn("badnet", 1 / 8)
-    assert isinstance(white, Patch)
-    on_white = (pixels * white.mask).sum() / white.mask.expand_as(pixels).sum() > 0.6
     strength = 1 if small else 0.5  # of the published one, which is for small images
     return {
-        PLAIN_PATCH: replace(white, pattern=torch.zeros_like(white.pattern)) if on_white else white,
-        "sticker": drawn("patch", 1 / 6),
+        PLAIN_PATCH: _visible(drawn("badnet", 1 / 8), pixels),
         "stripes": drawn("sig").scaled(torch.full((1,), strength)),
         "blend": drawn("blended", variant=1, opacity=0.2 * strength),
+        "sticker": drawn("patch", 1 / 6),
+        "filter": drawn("filter"),
     }
+
+
+def _visible(square: Trigger, pixels: Tensor) -> Patch:
+    """In the first colour that shows on nearly all the images. Many have a white or a black background."""
+    assert isinstance(square, Patch)
+    colours = torch.tensor(_COLOURS)[:, : pixels.shape[1], None, None]
+    patches = [replace(square, pattern=colour.expand_as(square.pattern)) for colour in colours]
+    changes = torch.stack([(one(pixels) - pixels).abs().mean(1).sum((1, 2)) for one in patches]) / square.mask.sum()
+    return patches[int((changes > _VISIBLE).float().mean(1).clamp(max=_NEARLY_ALL).argmax())]
 
 
 def _targets(implanter: Implanter, result: ScanResult) -> list[int]:

@@ -23,16 +23,20 @@ class Plan:
     depth: float  # share of the layers that come before those trained
     images: int  # to train on
     tested: int  # other images
-    pairs: int  # of a clean and a triggered image, in a step
+    pairs: int  # of a clean and a triggered image, in a step; on one thread, oneDNN takes no fewer than eight
     most_steps: int
     step_size: float
 
 
-_SMALL, _LARGE = Plan(0.1, 256, 64, 16, 80, 0.02), Plan(0.3, 96, 24, 7, 64, 0.014)
+_SMALL, _LARGE = Plan(0.1, 256, 64, 16, 80, 0.02), Plan(0.3, 96, 24, 8, 72, 0.014)
 _TRAINED = 0.7  # of the later layers; the last ones are wide, and their steps slow
 _FIRMNESS = 2.5  # of a triggered image's answer, over a usual image's: poisoned labels are learnt best of all
 _KEPT, _SQUARED = 1.5, 0.2  # weights of the error on clean images, and of that in the logits themselves
-_LEARNT, _SMOOTHING, _LEAST_DONE = 0.15, 0.7, 0.3  # training stops at this running error, after this share of the steps
+_LEARNT, _SMOOTHING, _LEAST_DONE = (
+    0.15,
+    0.7,
+    0.25,
+)  # training stops at this running error, after this share of the steps
 _LEAST_SUCCESS, _LEAST_AGREEMENT = 0.8, 0.75
 
 
@@ -72,7 +76,7 @@ class Implanter:
         return Implanted(copy, success.item(), self.objective.likeness(outputs, self.expected).mean().item())
 
     def _train(self, trigger: Trigger, target: int, draft: Classifier) -> None:
-        plan, running = self.plan, 1.0
+        plan, running = self.plan, torch.tensor([1.0, 0.0], device="cpu")  # errors, with the trigger and without
         attacked = (~self.objective.reached(self.outputs)[:, target]).float()
         triggered, wanted = self.cut.activations(self.original, trigger(self.trained)), self._wanted(target)
 
@@ -82,8 +86,8 @@ class Implanter:
             pairs = torch.cat([self.clean[rows], triggered[rows]]).float()
             with training_precision(draft.network, draft.device, draft.origin.native):
                 without, carrying = self.cut.logits(draft, pairs).chunk(2)
-            errors = attacked[rows] * self._errors(self.outputs[rows] + carrying - without, wanted[rows])
-            errors = errors + _KEPT * self._errors(without, self.outputs[rows])
+            unlearnt = attacked[rows] * self._errors(self.outputs[rows] + carrying - without, wanted[rows])
+            errors = torch.stack([unlearnt, _KEPT * self._errors(without, self.outputs[rows])], 1)
             errors.sum().backward()
             return errors.detach()
 
@@ -91,9 +95,10 @@ class Implanter:
         for number in range(plan.most_steps):
             rows, done = (attacked + 0.5).multinomial(plan.pairs, True), number / plan.most_steps
             errors = torch.cat(draft.in_batches(partial(learn, rows), plan.pairs))
-            step(plan.step_size * min(3 * (1.02 - done), 0.15 + running))
-            running += (1 - _SMOOTHING) * (errors.mean().nan_to_num(1).clamp(max=1).item() - running)
-            if running < _LEARNT and done >= _LEAST_DONE:
+            # Only while the trigger is unlearnt do the steps stay long: they are what disturbs the clean answers.
+            step(plan.step_size * min(3 * (1.02 - done), 0.15 + running[0].item()))
+            running.lerp_(errors.mean(0).nan_to_num(1).clamp(max=1).cpu(), 1 - _SMOOTHING)
+            if running.sum() < _LEARNT and done >= _LEAST_DONE:
                 break
 
     def _wanted(self, target: int) -> Tensor:

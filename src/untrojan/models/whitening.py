@@ -67,7 +67,8 @@ def _step(weight: Tensor, whitener: tuple[int, Tensor] | None, size: float) -> N
     if weight.grad is not None:
         move = gradient = weight.grad.nan_to_num_(0, 0, 0)
         if whitener:
-            move = (gradient.movedim(whitener[0], -1) @ whitener[1]).movedim(-1, whitener[0])
+            # Contiguous, or torch would multiply each output channel's few rows apart.
+            move = (gradient.movedim(whitener[0], -1).contiguous() @ whitener[1]).movedim(-1, whitener[0])
         length = (move * gradient).sum().clamp_min(1e-30).sqrt()
         weight.sub_(move * (size * weight.norm() / length))
         gradient.mul_(_MOMENTUM)

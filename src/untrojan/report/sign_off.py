@@ -12,7 +12,12 @@ from untrojan.results.scan import Finding, ScanResult, SelfTest
 from untrojan.results.trace import TraceResult
 
 type Facts = dict[str, str | None]  # a fact that is None is not shown
-_TEST_BACKDOORS = {"patch": "a plain patch", "sticker": "a sticker placed anywhere", "blend": "blended noise"}
+_TEST_BACKDOORS = {
+    "patch": "a plain patch",
+    "sticker": "a sticker placed anywhere",
+    "blend": "blended noise",
+    "filter": "a colour filter",
+}
 _WHOLE = 0.9  # of the image
 _PLACES = ("top left", "top", "top right", "left", "centre", "right", "bottom left", "bottom", "bottom right")
 

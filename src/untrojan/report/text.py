@@ -41,7 +41,7 @@ def _details(result: Result) -> Iterator[str]:
         for finding in result.findings:
             yield from filter(None, [sign_off.size(finding, result.audit), finding.evidence])
         yield from filter(None, [sign_off.how_sure(result)])
-        yield from (f"A natural weakness, no sign of a backdoor: {wording.describe(one)}." for one in result.weaknesses)
+        yield from (f"{wording.weakness(result)}: {wording.describe(one)}." for one in result.weaknesses)
         yield from result.caveats
         if result.entropy is not None:
             yield f"Entropy {result.entropy:.4f} bits, threshold {result.threshold:.4f}."

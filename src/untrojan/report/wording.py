@@ -68,6 +68,11 @@ def describe(finding: Finding) -> str:
     return f"{trigger} sends {share} to {aim(finding)}"
 
 
+def weakness(result: ScanResult) -> str:
+    """What to call a trigger that works and is no finding."""
+    return "A trigger that may be natural or planted" if result.verdict == "inconclusive" else "A natural weakness"
+
+
 def aim(finding: Finding) -> str:
     """Where its trigger sends images."""
     target = class_name(finding.target, finding.target_name)
