@@ -1,5 +1,7 @@
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
+# The tools are installed uncompiled, so Python compiles only what they import, and must be able to keep that.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
@@ -17,7 +19,7 @@ lint: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip

@@ -61,7 +61,7 @@ def test_every_result_with_labels_shows_accuracy(clean, backdoored, images, find
     ]
     for result in results:
         assert getattr(result, "before", result).accuracy > 0.8
-        assert "Accuracy" in str(result) and "Accuracy" in result._repr_html_()
+        assert "Accuracy" in str(result) and "%, on those that have labels" in result._repr_html_()
 
 
 _OUTPUTS = [

@@ -49,6 +49,11 @@ def test_repair_removes_a_trigger_it_never_saw(backdoored, images, tmp_path, cli
     assert all(words in report for words in ("verified", "Success of the recovered trigger", "a search from the old"))
 
 
+def test_a_repair_starts_from_the_scan_that_the_user_saw(clean, images):
+    scanned, repaired = (command(clean, images, effort="quick") for command in (untrojan.scan, untrojan.repair))
+    assert repaired.scan.audit.images == scanned.audit.images and repaired.scan.score == scanned.score
+
+
 def test_a_clean_model_is_left_alone(clean, images, tmp_path, cli):
     assert cli("repair", clean, "--images", images, "--out", tmp_path / "repaired", "--effort=quick").status == 0
     assert not any(tmp_path.iterdir())

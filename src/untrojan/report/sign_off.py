@@ -144,9 +144,8 @@ def size(finding: Finding, audit: Audit) -> str | None:
 def _after_a_scan(result: ScanResult) -> str:
     if result.gate == "backdoored":
         mend = "Repair it, or ask" if not result.conditions or result.conditions.gradients else "Ask"
-        waive = " If a review shows that the trigger is harmless, waive the finding." * (
-            result.audit.format != "function"
-        )
+        waivable = result.audit.format != "function"
+        waive = " If a review shows that the trigger is harmless, waive the finding." * waivable
         return f"Do not ship this model as it is. {mend} its supplier for another.{waive}"
     if result.gate == "waived":
         return "Nothing, while the waiver holds. A finding ends some searches early, so it can hide a weaker one."

@@ -1,5 +1,7 @@
 """Results of `evaluate` and `plant`."""
 
+from typing import Literal
+
 from pydantic import JsonValue
 
 from untrojan.results.base import Audit, Record, Result
@@ -23,7 +25,7 @@ class Metrics(Record):
 class EvaluateResult(Metrics, Result):
     """What `evaluate` returns."""
 
-    command: str = "evaluate"
+    command: Literal["evaluate"] = "evaluate"
     sha256: str
     target: int | None
     audit: Audit
@@ -32,7 +34,7 @@ class EvaluateResult(Metrics, Result):
 class PlantResult(Metrics, Result):
     """What `plant` returns."""
 
-    command: str = "plant"
+    command: Literal["plant"] = "plant"
     recipe: dict[str, JsonValue]
     targets: list[int | None]
     took_hold: bool | None

@@ -1,5 +1,7 @@
 """The result of `explain`."""
 
+from typing import Literal
+
 from pydantic import Field
 from torch import Tensor
 
@@ -47,7 +49,7 @@ class AdversarialRun(Record):
 class ExplainResult(Result):
     """What `explain` returns."""
 
-    command: str = "explain"
+    command: Literal["explain"] = "explain"
     sha256: str
     audit: Audit
     accuracy: float | None = None  # where the images have labels

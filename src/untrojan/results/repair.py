@@ -49,7 +49,7 @@ class Round(Record):
 class RepairResult(Result):
     """What `repair` returns."""
 
-    command: str = "repair"
+    command: Literal["repair"] = "repair"
     sha256: str
     audit: Audit
     method: str | None  # None where there was nothing to repair

@@ -118,7 +118,7 @@ class Modes(Record):
 class ModesResult(Modes, Result):
     """What `trigger_modes` returns."""
 
-    command: str = "modes"
+    command: Literal["modes"] = "modes"
     target: int
     target_name: str | None
 
@@ -167,7 +167,7 @@ class Outcome(Record):
 class ScanResult(Outcome, Result):
     """What `scan` returns."""
 
-    command: str = "scan"
+    command: Literal["scan"] = "scan"
     sha256: str
     method: str
     task: Task = "classification"

@@ -1,7 +1,7 @@
 """The result of `trace`."""
 
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field, InstanceOf
 from torch import Tensor
@@ -51,7 +51,7 @@ class TraceFinding(Record):
 class TraceResult(Result):
     """What `trace` returns."""
 
-    command: str = "trace"
+    command: Literal["trace"] = "trace"
     sha256: str
     audit: Audit  # its `images` are the suspects, hashed by their files' names, sizes and times, or their pixels
     verdict: Verdict
