@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from untrojan.cli.main import main
 from untrojan.core import files
 from untrojan.lab.shapes import SHAPES, shape_images
 from untrojan.models import precision as precision_module
+from untrojan.repairing.loop import SCALES
 from untrojan.report.pictures import png
 
 settings.register_profile(
@@ -19,6 +21,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # results are then the same whatever the number of cores
+os.environ["OMP_NUM_THREADS"] = "1"  # and so are those of child processes
 
 
 def pytest_addoption(parser):
@@ -54,6 +57,12 @@ def precision(request, monkeypatch):
     """Runs a test as on a processor without bfloat16, and as on one with it."""
     monkeypatch.setattr("untrojan.models.precision.cpu_has_bfloat16", lambda: request.param == "bfloat16")
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def brief_repair(monkeypatch):
+    """For tests of what a quick repair writes, and not of how well it works."""
+    monkeypatch.setitem(SCALES, "quick", 0.1)
 
 
 @pytest.fixture(scope="session")

@@ -44,10 +44,10 @@ def test_a_scan_waits_between_searches_and_never_for_a_step(tmp_path):
     result.save(tmp_path)
 
 
-def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path):
+def test_a_repair_waits_between_rounds_and_never_for_a_step(tmp_path, brief_repair):
     result = untrojan.repair(MODEL, IMAGES, tmp_path / "out", effort="quick", **ON)
     assert result.after.attack_success < 0.5 < result.before.attack_success
-    assert not [place for place in WAITS if place.startswith(("optimiser", "unlearn"))]
+    assert not [place for place in WAITS if place.startswith(("optimiser", "unlearn", "whitening"))]
     assert sum(count for place, count in WAITS.items() if place.startswith(("trigger_pool", "examples"))) < 20, WAITS
 
 

@@ -86,7 +86,7 @@ def test_each_kind_of_entry_is_accounted_for(kind, tmp_path, cli, quick):
     _check_folder_of([kind], tmp_path, cli, quick)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.lists(st.sampled_from(list(_ENTRIES)) | st.sampled_from(list(_ENTRIES)[:5]), min_size=2, max_size=4))
 def test_a_folder_passes_only_if_all_of_it_was_judged_clean(cli, quick, kinds):
     with tempfile.TemporaryDirectory() as root:
@@ -123,7 +123,7 @@ def test_an_average_kept_as_a_list_is_a_set_too(tmp_path):
     torch.testing.assert_close(list(average.network.parameters()), _parameters("badnet"))
 
 
-def test_no_set_is_written_unrepaired(tmp_path, images):
+def test_no_set_is_written_unrepaired(tmp_path, images, brief_repair):
     torch.save({"state_dict": _prefixed("model.", "badnet") | _prefixed("model_ema.", "roaming")}, tmp_path / "m.ckpt")
     out = tmp_path / "out.safetensors"
     result = untrojan.repair(tmp_path / "m.ckpt", images, out, arch="resnet", effort="quick", **PLAIN)

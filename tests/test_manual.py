@@ -21,7 +21,6 @@ from tests.helpers import STORED, TARGET, corner_patch, network_of
 from untrojan.cli import trojai
 from untrojan.core import dates, files
 from untrojan.lab.shapes import SHAPES, shape_images
-from untrojan.repairing.loop import SCALES
 from untrojan.report.pictures import png
 
 ROOT = Path(__file__).parent.parent
@@ -72,7 +71,7 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.fixture
-def run(stand_ins, tmp_path, monkeypatch, cli):
+def run(stand_ins, tmp_path, monkeypatch, cli, brief_repair):
     """Gives the function that runs one block."""
     folder, variables = stand_ins[0], dict(stand_ins[1])
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "here"))
@@ -86,7 +85,6 @@ def run(stand_ins, tmp_path, monkeypatch, cli):
     monkeypatch.setattr("untrojan.formats.load.download", lambda *_: STORED / "badnet")
     monkeypatch.setattr("untrojan.batch.scan_many.connected", lambda *_: nullcontext())  # test_batch.py starts Ray
     monkeypatch.setattr(dates, "today", lambda: datetime.date(2030, 1, 1))
-    monkeypatch.setitem(SCALES, "quick", 0.1)
     for name in ("scan", "scan_many", "explain", "repair"):
         monkeypatch.setattr(untrojan, name, _with(getattr(untrojan, name), effort="quick"))
 

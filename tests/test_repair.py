@@ -73,7 +73,7 @@ def test_a_state_dict_keeps_its_keys(backdoored, images, tmp_path, cli, method):
     assert untrojan.evaluate(out, images, backdoored / "trigger.safetensors", arch="resnet", **PLAIN).net_success < 0.3
 
 
-def test_the_original_never_passes_for_a_repair(backdoored, images, monkeypatch):
+def test_the_original_never_passes_for_a_repair(backdoored, images, monkeypatch, brief_repair):
     monkeypatch.setattr("untrojan.repairing.loop._COLLAPSE", -10)  # no round is good enough
     result = untrojan.repair(backdoored, images, effort="quick")
     assert [one.kept for one in result.rounds] == [False, False, False, True]
@@ -90,7 +90,7 @@ def test_onnx_gives_onnx(backdoored, images, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["module", "onnx", "keras"])
-def test_at_a_large_size_only_the_later_layers_change(form, tmp_path):
+def test_at_a_large_size_only_the_later_layers_change(form, tmp_path, brief_repair):
     torch.manual_seed(0)
     model = timm.create_model("test_vit", img_size=96, num_classes=4).eval()
     if form == "onnx":
@@ -134,7 +134,7 @@ def test_the_smallest_images_and_the_fewest_are_repaired_but_not_verified():
     assert result.repaired and not result.verified and "300 or more" in result.advice[0]
 
 
-def test_keras_gives_keras(tmp_path):
+def test_keras_gives_keras(tmp_path, brief_repair):
     keras_model().save(tmp_path / "m.keras")
     options = {"mean": 0.5, "std": 0.1}
     result = untrojan.repair(
