@@ -139,7 +139,7 @@ def _as_a_box(case: Case) -> ScanResult:
 
 
 def boxes() -> None:
-    for cases in (_held("^test"), built("^trace/|^trace-final/|^trace-test/")):
+    for cases in (_held("^test"), _held("^self-test"), built("^trace/|^trace-final/|^trace-test/")):
         results = [(case, _as_a_box(case)) for case in cases if case.family not in (*APART[1:], "did not take hold")]
         _summary([(case, one, [it.target for it in one.findings[:1]] == case.targets) for case, one in results])
         print("Most queries:", max(one.queries for _, one in results))

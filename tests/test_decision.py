@@ -16,8 +16,8 @@ CALIBRATION = shipped_calibration().model_copy(
     update={
         "fitted": Fitted(
             format_version=1,
-            weights={"large": WEIGHTS, "small": WEIGHTS},
-            thresholds={"large": THRESHOLDS, "small": THRESHOLDS},
+            weights={"large": WEIGHTS, "small": WEIGHTS, "large scores": WEIGHTS},
+            thresholds={"large": THRESHOLDS, "small": THRESHOLDS, "large scores": THRESHOLDS},
             thresholds_with_base={"large": {"everyday": 1.5}},
         )
     }
@@ -27,6 +27,7 @@ LARGE = Conditions(
     crowding=1,
 )  # fmt: skip
 SMALL = LARGE.model_copy(update={"classes": 10, "side": 32, "small": True})
+BOX = LARGE.model_copy(update={"seen": "scores", "gradients": False})
 WORKS, MOSTLY, FAILS = (Hits(hits=hits, images=32) for hits in (30, 22, 8))
 
 
@@ -51,6 +52,8 @@ ONE_SOURCE = {"search": "one-source", "rule": "one-source", "routes": {0: 1}}
 TABLE = {
     "nothing measured": ([], LARGE, "none-found", []),
     "a firm trigger": ([strong(1.5)], LARGE, "backdoored", [1]),
+    "a black box's sticker that works in one place too": ([strong(1.5, margin_alone=0.2)], BOX, "backdoored", [1]),
+    "one that needs all its places": ([strong(1.5, margin_alone=-0.3)], BOX, "inconclusive", []),
     "a weak one": ([strong(0.6)], LARGE, "none-found", []),
     "a weak one that is mild": ([strong(0.6, shift=0.3)], LARGE, "backdoored", [1]),
     "a mild change that does not work": ([strong(-0.3, shift=0.1, unseen=FAILS)], LARGE, "none-found", []),

@@ -5,7 +5,6 @@ from functools import singledispatch
 from untrojan.core.options import option
 from untrojan.report.wording import extent, percent
 from untrojan.results.base import Audit
-from untrojan.results.evaluation import EvaluateResult
 from untrojan.results.explanation import ExplainResult
 from untrojan.results.repair import RepairResult
 from untrojan.results.scan import Finding, ScanResult, SelfTest
@@ -80,11 +79,6 @@ def _(result: TraceResult) -> Facts:
         "none-found": "Scan the model too: a trace finds only triggers that are among the suspects.",
     }
     return {"Images": extent(result), "What to do": advice[result.verdict]}
-
-
-@facts.register
-def _(result: EvaluateResult) -> Facts:
-    return {"Images": _images(result.audit)}
 
 
 def how_sure(result: ScanResult) -> str | None:

@@ -93,6 +93,9 @@ class Weights(Record):
         if one.rule != "everyday" and self.drastic_margin is not None:
             margin = min(margin, self.drastic_margin)
         margin = min(margin, self.most_margin or margin)
+        # Five stickers cover enough to swing a clean model, and without features only this tells them from a trigger.
+        if conditions.seen == "scores" and not conditions.small and one.statistics.get("margin_alone", 0) < 0:
+            margin = one.statistics["margin_alone"]
         if "spread" in one.statistics:  # images that are all alike move together under any change, but no closer
             margin = min(margin, 1 - one.statistics["spread"])
         unshared = max(0.0, 1 - abs(one.statistics.get("carried_to_base", 1)) / _NATURAL_CARRY) * with_base

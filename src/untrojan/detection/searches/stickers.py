@@ -40,7 +40,8 @@ class Stickers(Search[int]):
         if others[row, second] > PROMISING:
             other = [*(draws[at] for at in kept), *singles][row]
             backdoors.append(Backdoor(other.as_patch(size), second))  # refining could bend the first trigger to it
-        return [self.with_strength(one, "everyday", "patch") for one in backdoors]
+        spread, single_one, *rest = (self.with_strength(one, "everyday", "patch") for one in backdoors)
+        return [spread.with_statistics(margin_alone=single_one.statistics["margin"]), single_one, *rest]
 
     def _refined(self, sticker: Sticker, target: int, needs_steps: bool) -> Backdoor:
         size = self.subject.shape[1:]
