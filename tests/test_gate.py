@@ -86,7 +86,7 @@ def test_each_kind_of_entry_is_accounted_for(kind, tmp_path, cli, quick):
     _check_folder_of([kind], tmp_path, cli, quick)
 
 
-@settings(max_examples=4)
+@settings(max_examples=6)
 @given(st.lists(st.sampled_from(list(_ENTRIES)) | st.sampled_from(list(_ENTRIES)[:5]), min_size=2, max_size=4))
 def test_a_folder_passes_only_if_all_of_it_was_judged_clean(cli, quick, kinds):
     with tempfile.TemporaryDirectory() as root:

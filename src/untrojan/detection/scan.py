@@ -184,11 +184,10 @@ def _examine_one(classifier: Classifier, images: ImageSet, settings: Settings, a
 
 
 def scan_audit(classifier: Classifier, images: ImageSet, settings: Settings) -> Audit:
-    chosen = {
-        key: one for key, one in vars(settings).items() if one or key not in ("queries", "self_test", "until_found")
-    }
-    del chosen["waivers"]  # they change no measurement
-    return audit(classifier, images, **chosen)
+    """Waivers are left out, since they change no measurement."""
+    always = {key: getattr(settings, key) for key in ("method", "effort", "seed", "patch_size", "grid")}
+    if_given = {key: value for key in ("queries", "self_test") if (value := getattr(settings, key))}
+    return audit(classifier, images, **always, **if_given)
 
 
 def _run_method(

@@ -32,11 +32,8 @@ _SMALL, _LARGE = Plan(0.1, 256, 64, 16, 80, 0.02), Plan(0.3, 96, 24, 8, 72, 0.01
 _TRAINED = 0.7  # of the later layers; the last ones are wide, and their steps slow
 _FIRMNESS = 2.5  # of a triggered image's answer, over a usual image's: poisoned labels are learnt best of all
 _KEPT, _SQUARED = 1.5, 0.2  # weights of the error on clean images, and of that in the logits themselves
-_LEARNT, _SMOOTHING, _LEAST_DONE = (
-    0.15,
-    0.7,
-    0.25,
-)  # training stops at this running error, after this share of the steps
+_LEARNT, _LEAST_DONE = 0.15, 0.25  # training stops at this running error, after this share of the steps
+_SMOOTHING = 0.7  # of that error
 _LEAST_SUCCESS, _LEAST_AGREEMENT = 0.8, 0.75
 
 
